@@ -1,0 +1,1 @@
+"""Grids and units, derivatives, interpolation and kernel symbols."""

@@ -1,0 +1,28 @@
+"""Determinants of maps, to measure stretching and find folds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .grid import Grid
+
+
+def determinant(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """The determinant of a small matrix whose entries are whole fields, by expansion along the first row."""
+    if len(rows) == 1:
+        return rows[0][0]
+    terms = [entry * determinant([[*row[:j], *row[j + 1 :]] for row in rows[1:]]) for j, entry in enumerate(rows[0])]
+    return sum(terms[2::2], terms[0]) - sum(terms[3::2], terms[1])
+
+
+def stretch(slopes: Sequence[Tensor]) -> Tensor:
+    """det(I + Du) from the derivatives of a displacement `[..., d, *grid]` along each axis."""
+    axis = -len(slopes) - 1
+    return determinant([[x + 1 if i == j else x for i, x in enumerate(s.unbind(axis))] for j, s in enumerate(slopes)])
+
+
+def jacobian_determinant(maps: Tensor, grid: Grid) -> Tensor:
+    """The determinant of maps `[..., d, *grid]` in units at the voxels, by central differences."""
+    slopes = torch.gradient(maps, spacing=list(grid.step), dim=list(range(-grid.dim, 0)))
+    return determinant([slope.unbind(-grid.dim - 1) for slope in slopes])

@@ -1,0 +1,109 @@
+"""Linear operators that act one axis at a time.
+
+On grids of tens to hundreds of nodes a small dense matrix product beats both FFTs and stencils, serves any
+dimension and device, and can be differentiated to any order. Matrices are built in NumPy and cached.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from scipy.linalg import solve_banded
+from torch import Tensor
+
+Matrix: TypeAlias = NDArray[np.float64]
+
+
+def along(matrix: Float[Tensor, "new old"], field: Tensor, axis: int) -> Tensor:
+    """Applies `matrix` to one axis of `field`, counted from the end: -1 is the last."""
+    if axis == -1:
+        return field @ matrix.mT
+    stacked = field.reshape(-1, field.shape[axis], field.shape[axis + 1 :].numel())
+    product = torch.bmm(matrix.expand(len(stacked), -1, -1), stacked)
+    return product.view(*field.shape[:axis], len(matrix), *field.shape[axis + 1 :])
+
+
+def apply(matrices: Sequence[Tensor], field: Tensor) -> Tensor:
+    """Applies one matrix to each of the last `len(matrices)` axes."""
+    for axis in range(-len(matrices), 0):
+        field = along(matrices[axis], field, axis)
+    return field
+
+
+def transposed(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """The matrices of the adjoint operator."""
+    return [matrix.mT for matrix in matrices]
+
+
+def partials(derivatives: Sequence[Tensor], field: Tensor) -> list[Tensor]:
+    """The derivative of `field` along each axis, given each axis's derivative matrix."""
+    return [along(derivatives[axis], field, axis) for axis in range(-len(derivatives), 0)]
+
+
+def tensors(matrices: Sequence[Matrix], like: Tensor) -> list[Tensor]:
+    """The matrices on the dtype and device of `like`, less entries so small that they would breed slow denormals."""
+    floor = 1e-3 * torch.finfo(like.dtype).eps
+    return [torch.from_numpy(np.where(abs(m) > floor * abs(m).max(), m, 0)).to(like).contiguous() for m in matrices]
+
+
+def frequencies(count: int) -> NDArray[np.int64]:
+    """The frequency of each row of `fourier`: 0, 1, 1, 2, 2, ..."""
+    return (np.arange(count) + 1) // 2
+
+
+def fourier(size: int, count: int | None = None) -> Matrix:
+    """The first `count` rows of the orthonormal real Fourier transform (1, sin, cos, sin, ...) of `size` cells."""
+    k = frequencies(size if count is None else count)[:, None]
+    phase = 2 * np.pi * k * (np.arange(size) + 0.5) / size
+    rows = np.where(np.arange(len(k))[:, None] % 2, np.sin(phase), np.cos(phase))
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+
+@lru_cache(64)
+def spectral_derivative(size: int) -> Matrix:
+    """The derivative, per cell, of the trigonometric interpolant. It is skew-symmetric."""
+    basis = fourier(size)
+    sines, cosines = basis[1:-1:2], basis[2::2]
+    half = cosines.T @ (2 * np.pi / size * np.arange(1, len(sines) + 1)[:, None] * sines)
+    return np.asarray(half - half.T)
+
+
+def fourier_resampling(new: int, old: int) -> Matrix:
+    """Takes a periodic function from `old` cells to `new` ones, keeping the frequencies that both can hold."""
+    if new == old:
+        return np.eye(new)
+    shared = min(new, old) - 1 | 1
+    return np.asarray(fourier(new, shared).T @ fourier(old, shared) * (new / old) ** 0.5)
+
+
+def natural_spline(size: int, points: NDArray[np.float64], derivative: bool = False) -> Matrix:
+    """Reads the natural cubic spline through `size` nodes, or its slope, at `points` given in node indices.
+
+    Past the ends the spline goes on as a straight line.
+    """
+    eye = np.eye(size)
+    curvature = np.zeros((size, size))
+    curvature[1:-1] = solve_banded((1, 1), np.tile([[1.0], [4.0], [1.0]], size - 2), 6 * np.diff(eye, 2, axis=0))
+    inside = np.clip(points, 0, size - 1)
+    cell = np.minimum(inside.astype(int), size - 2)
+    t = (inside - cell)[:, None]
+    s = 1 - t
+    left, right = curvature[cell], curvature[cell + 1]
+    slope = eye[cell + 1] - eye[cell] + ((1 - 3 * s**2) * left + (3 * t**2 - 1) * right) / 6
+    value = s * eye[cell] + t * eye[cell + 1] + ((s**3 - s) * left + (t**3 - t) * right) / 6
+    return np.asarray(slope if derivative else value + (points - inside)[:, None] * slope)
+
+
+def central_difference(size: int) -> Matrix:
+    """Second-order differences per cell, one-sided at the ends."""
+    return np.asarray(np.gradient(np.eye(size), axis=0))
+
+
+def gaussian_blur(size: int, points: NDArray[np.float64], width: float) -> Matrix:
+    """Gaussian-weighted means of `size` samples around `points`; `width` is the standard deviation in samples."""
+    weights = np.exp(-((points[:, None] - np.arange(size)) ** 2) / (2 * max(width, 1e-3) ** 2))
+    return np.asarray(weights / weights.sum(1, keepdims=True))

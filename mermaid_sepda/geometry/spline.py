@@ -1,0 +1,89 @@
+"""Cubic B-spline interpolation with its own gradient, in any dimension."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.ndimage import spline_filter1d
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import separable, spline_loop
+
+MARGIN = 4
+GATHERED_TAPS = 2**26
+
+
+@lru_cache(16)
+def _prefilter(size: int) -> separable.Matrix:
+    """From samples to coefficients, with `MARGIN` more at each end, for a signal that goes on at its end values."""
+    far = 16
+    padded = np.eye(size)[np.clip(np.arange(-far, size + far), 0, size - 1)]
+    return np.asarray(spline_filter1d(padded, axis=0, mode="nearest")[far - MARGIN : size + far + MARGIN])
+
+
+class Spline:
+    """The cubic interpolant of one image `[*grid]`, or of a batch `[n, *grid]` when `dim` says so.
+
+    Points are `[n, d, ...]` in voxel indices; with a batch, image i is read at points i. Outside the image the
+    border values go on, as in SciPy's mode "nearest". Calls are differentiable in the points and the image.
+    """
+
+    def __init__(self, image: Tensor, dim: int | None = None) -> None:
+        shape = image.shape[-(dim or image.dim()) :]
+        matrices = separable.tensors([_prefilter(n) for n in shape], image)
+        coefficients = separable.apply(matrices, image.reshape(-1, *shape))
+        # The prefilter's tails decay into a zero background as denormals, which are slow to multiply.
+        negligible = coefficients.detach().abs() < torch.finfo(image.dtype).tiny ** 0.5
+        self.coefficients = coefficients - coefficients.detach() * negligible
+
+    def __call__(self, points: Float[Tensor, "n d ..."]) -> Float[Tensor, "n ..."]:
+        if points.requires_grad and not self.coefficients.requires_grad:
+            values: Tensor = _Lookup.apply(points, self)
+            return values
+        return self.value_and_gradient(points)[0]
+
+    def value_and_gradient(self, points: Float[Tensor, "n d ..."]) -> tuple[Tensor, Float[Tensor, "n d ..."]]:
+        """The values, and their derivatives per voxel along each axis."""
+        flat = points.reshape(*points.shape[:2], -1)
+        traced = torch.is_grad_enabled() and (points.requires_grad or self.coefficients.requires_grad)
+        if points.is_cpu and not traced:
+            out = spline_loop.read(self.coefficients.detach(), flat.detach(), MARGIN)
+        else:
+            chunk = max(1, GATHERED_TAPS // (len(flat) * 4 ** flat.shape[1]))
+            out = torch.cat([self._gather(part) for part in flat.split(chunk, 2)], 2)
+        out = out.view(len(points), -1, *points.shape[2:])
+        return out[:, 0], out[:, 1:]
+
+    def _gather(self, points: Float[Tensor, "n d p"]) -> Float[Tensor, "n 1+d p"]:
+        table = self.coefficients
+        index = (torch.arange(len(points), device=points.device) % len(table))[:, None]
+        factors = []
+        for x, size in zip(points.unbind(1), table.shape[1:], strict=True):
+            held = (x + MARGIN).nan_to_num(1.0).clamp(1, size - 3)
+            cell = held.detach().floor()
+            weights, slopes = spline_loop.taps(held - cell, 1 / 6, 1 / 2)
+            factors.append((weights, [slope * (held == x + MARGIN) for slope in slopes]))
+            index = torch.stack([index * size + (cell.long() + tap - 1) for tap in range(4)])
+        terms = [table.flatten()[index]]
+        for weights, slopes in reversed(factors):
+            w, dw = (torch.stack(f).view(4, *[1] * (terms[0].dim() - 3), *f[0].shape) for f in (weights, slopes))
+            terms = [(terms[0] * w).sum(0), (terms[0] * dw).sum(0), *[(term * w).sum(0) for term in terms[1:]]]
+        return torch.stack(terms, 1)
+
+
+class _Lookup(torch.autograd.Function):
+    """Backpropagates to the points through the spline's own gradient, which keeps no taps in memory."""
+
+    @staticmethod
+    def forward(ctx: Any, points: Tensor, spline: Spline) -> Tensor:
+        value, gradient = spline.value_and_gradient(points)
+        ctx.save_for_backward(gradient)
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * upstream.unsqueeze(1), None
