@@ -62,6 +62,10 @@ class Band:
         ]
         return separable.tensors(matrices, self.like)
 
+    def read(self, field: Tensor, axes: Sequence[NDArray[np.float64]]) -> Tensor:
+        """A field that need not be periodic, on the tensor product of `axes`."""
+        return separable.apply(self.reader(axes), field)
+
     def filter(self, field: Tensor, symbol: Tensor) -> Tensor:
         """Multiplies each Fourier coefficient by `symbol`."""
         return separable.apply(separable.transposed(self.fourier), separable.apply(self.fourier, field) * symbol)

@@ -34,7 +34,9 @@ class Grid:
         if min(sides) < MIN_SIDE:
             raise InputError(f"An image needs {MIN_SIDE} voxels along each axis, not {sides}: drop axes of length 1.")
         if max(sides) > MAX_SIDE or math.prod(sides) > MAX_VOXELS:
-            raise InputError(f"An image of shape {sides} is past the limit of {MAX_SIDE} a side or {MAX_VOXELS} voxels.")
+            raise InputError(
+                f"An image of shape {sides} is past the limit of {MAX_SIDE} a side or {MAX_VOXELS} voxels."
+            )
         sizes = torch.as_tensor(np.array(1.0) if spacing is None else spacing, dtype=torch.float64).flatten().tolist()
         if len(sizes) not in (1, len(sides)) or not all(0 < h < math.inf for h in sizes):
             raise InputError(f"spacing must be 1 or {len(sides)} positive numbers, not {sizes}.")

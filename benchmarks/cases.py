@@ -1,0 +1,105 @@
+"""The paper's four noise cases, the real templates they are tried on, and cohorts from the independent sampler."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.noise.families import BSplineNoise, GaussianNoise, SinusoidalNoise
+
+from .baseline import particle_sampler
+
+CASES = ("gaussian_hexagonal", "bspline_hexagonal", "gaussian_square", "sinusoidal")
+CACHE = Path(os.environ.get("SEPDA_CACHE", "out/cohorts"))
+
+
+def data_folder():
+    if not os.environ.get("SEPDA_DATA"):
+        raise SystemExit("Set SEPDA_DATA to the folder of real images.")
+    return Path(os.environ["SEPDA_DATA"])
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A template and the drift that goes with it."""
+
+    template: np.ndarray
+    momentum: np.ndarray
+
+
+def scene(name="brain"):
+    """The paper's brain, or an OASIS slice or a sagittal head under the same momentum; all 128 x 128."""
+    case = np.load(data_folder() / "brain_pair/case.npz")
+    if name == "brain":
+        template = case["template"]
+    elif name == "oasis":
+        import nrrd
+
+        template = nrrd.read(str(data_folder() / "oasis2d/oasis2d_0007.nrrd"))[0].squeeze()
+    else:
+        from PIL import Image
+
+        template = np.asarray(Image.open(data_folder() / "fair/MRIhead-R.jpg").convert("L")) / 255
+    return Scene(np.ascontiguousarray(template, np.float32), case["momentum"].astype(np.float32))
+
+
+def true_noise(case):
+    """A case of the paper's Table 1, with the layout and amplitudes of the baseline."""
+    from .baseline import paper_method
+
+    amplitudes = paper_method.profiles(case)[1]
+    if case == "sinusoidal":
+        return SinusoidalNoise(4, amplitudes)
+    if case == "bspline_hexagonal":
+        return BSplineNoise(paper_method.hexagonal_centres(), 0.15, 6 * amplitudes)
+    if case == "gaussian_square":
+        return GaussianNoise(paper_method.square_centres(), 0.1, amplitudes)
+    return GaussianNoise(paper_method.hexagonal_centres(), 0.008**0.5, amplitudes)
+
+
+def fields(noise, grid):
+    """The noise as the independent sampler takes it: [profiles * d, d, *grid]."""
+    like = torch.empty(0)
+    profiles, table = noise.profiles(grid, grid.axes, like), noise.table(like, grid.dim)[0]
+    return torch.einsum("p...,pa,ab->pab...", profiles, table, torch.eye(grid.dim)).flatten(0, 1)
+
+
+def traced_maps(momentum, noise, count, seed, spacing=None, steps=32):
+    """Maps in voxel indices from the independent sampler, with the draws of its `sample`. Cached: it is slow."""
+    grid = Grid(momentum.shape[1:], spacing)
+    sigma = fields(noise, grid)
+    key = repr((grid, count, seed, steps)).encode() + momentum.tobytes() + sigma.numpy().round(6).tobytes()
+    path = CACHE / f"{hashlib.sha256(key).hexdigest()[:16]}.npy"
+    if not path.exists():
+        increments = torch.randn(count, steps, len(sigma), generator=torch.Generator().manual_seed(seed)) / steps**0.5
+        drift = torch.from_numpy(momentum)
+        maps = [particle_sampler.inverse_maps(drift, sigma, grid.step, chunk) for chunk in increments.split(4)]
+        CACHE.mkdir(parents=True, exist_ok=True)
+        np.save(path, grid.to_index(torch.cat(maps)).numpy())
+    return np.load(path)
+
+
+def cohort(template, momentum, noise, count=500, seed=0, spacing=None, steps=32):
+    """The images that `particle_sampler.sample` gives."""
+    maps = traced_maps(momentum, noise, count, seed, spacing, steps)
+    return np.array([particle_sampler.map_coordinates(template, x, order=3, mode="nearest") for x in maps], np.float32)
+
+
+def corrupted(images, seed, gain=0.1, bias=0.05, pixel=0.03):
+    """Gives each image its own gain, smooth multiplicative bias field and white noise, of these standard deviations."""
+    rng = np.random.default_rng(seed)
+    count, *shape = images.shape
+    field = rng.normal(size=(count, *[3] * len(shape)))
+    for n in shape:
+        field = np.tensordot(field, np.cos(np.pi * np.outer(np.arange(3), np.linspace(0, 1, n))), ([1], [0]))
+    gains = 1 + gain * rng.normal(size=(count, *[1] * len(shape)))
+    noisy = images * gains * (1 + bias * field / field.std()) + pixel * rng.normal(size=images.shape)
+    return noisy.astype(np.float32)
+
+
+def relative_error(fitted, true):
+    return float(np.linalg.norm(np.abs(fitted) - np.abs(true)) / np.linalg.norm(true))

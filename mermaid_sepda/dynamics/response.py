@@ -1,0 +1,96 @@
+"""How the final map answers to each noise field, to second order.
+
+Each Wiener path is expanded in orthonormal polynomials of time. The full system is solved with a small push along
+one polynomial of one field, forwards and backwards: the difference gives the sensitivity and the sum gives the
+curvature. So the feedback of the noise on the velocity is kept. Then, with independent standard normal z,
+
+    map = drift map + sum(amplitude * sensitivity * z) + sum(amplitude^2 * curvature) + terms of zero mean.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..geometry.band import Band
+from ..noise.families import phase_shares
+from .flow import Flow, Model
+from .resolution import resolve
+
+STEPS = 4
+PUSH = 0.05
+"""The size of a push, in widths of its profile."""
+TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Response:
+    """The displacement of the drift, and the terms of the expansion, on the nodes of `band`."""
+
+    band: Band
+    drift: Float[Tensor, "d *nodes"]
+    sensitivity: Float[Tensor, "phases p d modes d *nodes"]
+    curvature: Float[Tensor, "phases p d d *nodes"]
+
+    def mean(self, variances: Float[Tensor, "phases p d"]) -> Float[Tensor, "d *nodes"]:
+        """The mean displacement, given the squared amplitudes."""
+        return self.drift + torch.tensordot(variances, self.curvature, 3)
+
+
+def drift_flow(model: Model, phases: int = 1) -> Flow:
+    """A flow that resolves the drift and the profiles in `STEPS` increments a phase."""
+    dim = model.grid.dim
+    return resolve(model, model.like.new_zeros(1, STEPS * phases, model.noise.count(dim), dim), TOLERANCE)
+
+
+def respond(model: Model, phases: int = 1, flow: Flow | None = None) -> Response:
+    """The expansion for unit amplitudes. It costs 4 solves for each field and phase, or 2 short ones without drift.
+
+    `flow` gives the resolution to use, in place of a checked one.
+    """
+    flow = drift_flow(model, phases) if flow is None else Flow(model, flow.band.nodes, flow.substeps)
+    dim, like = model.grid.dim, model.like
+    count = model.noise.count(dim)
+    moving = model.momentum is not None
+    shapes = _time_modes(model, phases, STEPS * phases if moving else phases, 2 if moving else 1)
+    sizes = torch.from_numpy(PUSH * model.noise.lengths(model.grid) / math.sqrt(model.time)).to(like)
+    still = like.new_zeros(1, shapes.shape[-1], count, dim)
+    accurate_drift = flow.displacements(still)[0]
+    # A difference of two solves shares most of their error, so it can take longer steps.
+    flow = Flow(model, flow.band.nodes, math.ceil(flow.substeps / 2))
+    drift = flow.displacements(still)[0]
+
+    sensitivity = like.new_empty(phases, count, dim, shapes.shape[1], *drift.shape)
+    curvature = like.new_empty(phases * count * dim, *drift.shape)
+    batch = max(1, (2**15 if like.is_cpu else 2**22) // (2 * shapes.shape[1] * math.prod(flow.band.nodes)))
+    for fields, pushes, size in _pushes(shapes, sizes, dim, batch):
+        solved = flow.displacements(torch.cat([pushes, -pushes]).flatten(0, 1))
+        ahead, behind = solved.view(2, *pushes.shape[:2], *drift.shape) - drift
+        size = size.view(-1, *[1] * (dim + 2))
+        sensitivity.flatten(0, 2)[fields] = (ahead - behind) / (2 * size)
+        curvature[fields] = ((ahead + behind) / (2 * size**2)).sum(1)
+    return Response(flow.band, accurate_drift, sensitivity, curvature.unflatten(0, (phases, count, dim)))
+
+
+def _time_modes(model: Model, phases: int, steps: int, modes: int) -> Float[Tensor, "phases modes steps"]:
+    """The Wiener increments along a constant and a ramp within each phase."""
+    times = np.linspace(0, model.time, steps + 1)
+    lengths = (phase_shares(phases, model.noise.duration, times) * model.time / steps).T
+    middles = (times[1:] + times[:-1]) / 2
+    centres = lengths @ middles / lengths.sum(1).clip(1e-30)
+    shapes = np.stack([np.ones_like(lengths), middles - centres[:, None]][:modes], 1)
+    norms = np.sqrt((shapes**2 * lengths[:, None]).sum(2, keepdims=True))
+    return torch.from_numpy(shapes * lengths[:, None] / norms.clip(1e-9)).to(model.like)
+
+
+def _pushes(shapes: Tensor, sizes: Tensor, dim: int, batch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Batches of field numbers, their pushes `[fields, modes, steps, p, d]` and the sizes of those."""
+    width = len(sizes) * dim
+    for fields in torch.arange(len(shapes) * width, device=shapes.device).split(batch):
+        size = sizes[fields % width // dim]
+        chosen = torch.nn.functional.one_hot(fields % width, width) * size[:, None]
+        yield fields, (shapes[fields // width, :, :, None] * chosen[:, None, None]).unflatten(-1, (-1, dim)), size

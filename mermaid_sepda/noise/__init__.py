@@ -1,0 +1,1 @@
+"""Noise families, the lattices that they stand on, and their covariance."""
