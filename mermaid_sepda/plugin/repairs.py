@@ -6,6 +6,7 @@ Each repair rebinds names inside one of mermaid's modules. torch, NumPy and ITK 
 import ast
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -61,6 +62,11 @@ def _multiscale_optimizer(module: Any) -> None:
     for name in ("_set_state_to_zero", "_add_scaled_difference_to_state", "_copy_state"):
         setattr(consensus, name, torch.no_grad()(getattr(consensus, name)))
 
+    @_wraps(consensus, "_optimize_with_multiple_batches")
+    def _(original: Any, self: Any, resume_from_iter: int | None = None) -> None:
+        self.iter_offset = 0 if resume_from_iter is None else resume_from_iter + 1  # the result getters need it
+        original(self, resume_from_iter)
+
 
 def _optimizer_data_loaders(module: Any) -> None:
     """Batch mode keeps each image's parameters in a checkpoint too."""
@@ -98,6 +104,11 @@ def _smoother_factory(module: Any) -> None:
         return original(self, field, out)
 
 
+def _fourier_extensions(module: Any) -> None:
+    """The adaptive smoothers still call the FFT as torch 1.6 had it; the fixed smoothers' convolution is the same."""
+    module.FourierGaussianConvolution._compute_convolution = staticmethod(module.fourier_convolution)
+
+
 def _fileio(module: Any) -> None:
     """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse; `np.lib.pad` is gone."""
     module.np = _Overlay(np, lib=_Overlay(np.lib, pad=np.pad))
@@ -125,7 +136,8 @@ def _model_evaluation(module: Any) -> None:
     No argument avoids that, so the function is compiled again with them set to None after its docstring.
     """
     function = module.evaluate_model
-    tree: Any = ast.parse(inspect.getsource(function))
+    with warnings.catch_warnings(action="ignore"):  # its docstring has stray backslashes
+        tree: Any = ast.parse(inspect.getsource(function))
     tree.body[0].body[1:1] = ast.parse("identityMap = sampler = lowResITarget = None").body
     ast.increment_lineno(tree, function.__code__.co_firstlineno - 1)
     scope: dict[str, Any] = {}
@@ -135,6 +147,7 @@ def _model_evaluation(module: Any) -> None:
 
 _REPAIRS = {
     "mermaid.custom_optimizers": _custom_optimizers,
+    "mermaid.custom_pytorch_extensions_module_version": _fourier_extensions,
     "mermaid.fileio": _fileio,
     "mermaid.model_evaluation": _model_evaluation,
     "mermaid.multiscale_optimizer": _multiscale_optimizer,
