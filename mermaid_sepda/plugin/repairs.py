@@ -110,7 +110,21 @@ def _fourier_extensions(module: Any) -> None:
 
 
 def _fileio(module: Any) -> None:
-    """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse; `np.lib.pad` is gone."""
+    """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse.
+
+    `np.lib.pad` is gone too, and ITK's Python classes lack some scalar types, such as int64: those are read as float.
+    """
+    itk = module.itk
+
+    def imread(name: str) -> Any:
+        try:
+            return itk.imread(name)
+        except TypeError as error:
+            if "itk.Image is not wrapped" not in str(error) or "Vector[" in str(error).splitlines()[0]:
+                raise
+            return itk.imread(name, itk.F)
+
+    module.itk = _Overlay(itk, imread=imread)
     module.np = _Overlay(np, lib=_Overlay(np.lib, pad=np.pad))
 
     @_wraps(module.ImageIO, "_convert_itk_image_to_numpy")

@@ -1,0 +1,24 @@
+"""Image files in and out, through `mermaid.fileio`. Arrays keep mermaid's axis order, (z, y, x)."""
+
+from .cohort import Cohort
+from .finding import find_images
+from .reading import read_covariance, read_image, read_images, read_map, read_vectors
+from .scan import Geometry, Placement, Scan
+from .writing import write_covariance, write_image, write_map, write_vectors
+
+__all__ = [
+    "Cohort",
+    "Geometry",
+    "Placement",
+    "Scan",
+    "find_images",
+    "read_covariance",
+    "read_image",
+    "read_images",
+    "read_map",
+    "read_vectors",
+    "write_covariance",
+    "write_image",
+    "write_map",
+    "write_vectors",
+]

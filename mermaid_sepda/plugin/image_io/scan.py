@@ -1,0 +1,167 @@
+"""Where an image's voxels stand in the world, and how one image's grid lies on another's."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from ...errors import InputError
+from ...geometry.grid import Grid
+from ...geometry.spline import Spline
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Alignment: TypeAlias = Literal["world", "centre"]
+
+SAME_VOXEL = 1e-3  # NIfTI headers are float32, so equal grids differ by this many voxels or fewer
+LEAST_OVERLAP = 0.25  # of the smaller image
+MOST_TILT = np.cos(np.radians(20))  # between two slices that are compared in one plane
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """A file's grid in ITK's world: x to the left, y to the back, z up. A 2D file lies in the plane z = 0."""
+
+    size: tuple[int, ...]  # with the axes of length 1 that the file has
+    origin: Floats  # [3], the centre of the first voxel
+    steps: Floats  # [3, len(size)], the step along each array axis
+    placed: bool = True  # False for a plain picture, which says nothing of where it stands
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], spacing: Any = 1.0) -> Self:
+        """For an array that has no header: axis-aligned, with `spacing` in array-axis order."""
+        return cls(tuple(shape), np.zeros(3), np.eye(3)[:, len(shape) - 1 :: -1] * spacing)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n for n in self.size if n > 1)
+
+    @property
+    def basis(self) -> Floats:
+        """`[3, d]`, the steps along the axes of `shape`."""
+        return self.steps[:, np.array(self.size) > 1]
+
+    @property
+    def spacing(self) -> Floats:
+        return np.asarray(np.linalg.norm(self.basis, axis=0))
+
+    @property
+    def directions(self) -> Floats:
+        return self.basis / self.spacing
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.shape, self.spacing)
+
+    @property
+    def unit(self) -> str:
+        """ITK takes lengths as millimetres. A header with nothing but defaults supports no more than pixels."""
+        default = Geometry.of(self.size)
+        return "px" if np.allclose(self.steps, default.steps) and not self.origin.any() else "mm"
+
+    def to_world(self, index: Floats) -> Floats:
+        """Points `[..., d]` in voxels as points `[..., 3]` in the world."""
+        return index @ self.basis.T + self.origin
+
+    def to_index(self, world: Floats) -> Floats:
+        """The inverse of `to_world`; for a slice, after projecting onto its plane."""
+        return (world - self.origin) @ np.linalg.pinv(self.basis).T
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    data: NDArray[np.float32]
+    geometry: Geometry
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """How the grid `own` lies on the grid `common`: own index = `matrix @` common index `+ offset`."""
+
+    own: Geometry
+    common: Geometry
+    matrix: Floats
+    offset: Floats
+
+    @classmethod
+    def between(cls, own: Geometry, common: Geometry, name: str, align: Alignment = "world") -> Self:
+        """By world coordinates, or with the two centres together. `name` is for the error if neither makes sense."""
+        dim = len(common.shape)
+        if len(own.shape) != dim:
+            raise InputError(f"{name} is {len(own.shape)}D, but the image that it is compared with is {dim}D.")
+        matrix, offset = np.eye(dim), np.zeros(dim)
+        if own.placed and common.placed:
+            if np.linalg.svd(own.directions.T @ common.directions, compute_uv=False).min() < MOST_TILT:
+                raise InputError(f"{name} is a slice in another plane than the image that it is compared with.")
+            matrix, offset = np.linalg.pinv(own.basis) @ common.basis, own.to_index(common.origin)
+        elif own.shape != common.shape and align == "world":
+            sizes = [" x ".join(map(str, shape[::-1])) for shape in (own.shape, common.shape)]
+            raise InputError(
+                f"{name} has {sizes[0]} pixels where {sizes[1]} are expected, and plain pictures do not say where "
+                "they stand. Crop them alike, or align their centres."
+            )
+        if _whole(matrix * max(common.shape), max(common.shape)):
+            matrix = matrix.round()
+        if align == "centre":
+            offset = (np.array(own.shape) - 1) / 2 - matrix @ (np.array(common.shape) - 1) / 2
+            offset = np.floor(offset) if _whole(matrix) else offset  # half a voxel is not worth the blur
+        placement = cls(own, common, matrix, offset.round() if _whole(offset) else offset)
+        if placement.overlap() < LEAST_OVERLAP:
+            raise InputError(
+                f"{name} barely overlaps the image that it is compared with, by their headers. "
+                "Bring them into one space, or align their centres."
+            )
+        return placement
+
+    @cached_property
+    def identical(self) -> bool:
+        same_axes = self.own.shape == self.common.shape and (self.matrix == np.eye(len(self.matrix))).all()
+        return bool(same_axes and not self.offset.any())
+
+    def __call__(self, index: Floats) -> Floats:
+        """Points `[..., d]` from voxels of the common grid to voxels of the image's own."""
+        return index @ self.matrix.T + self.offset
+
+    def inverse(self, index: Floats) -> Floats:
+        return (index - self.offset) @ np.linalg.inv(self.matrix).T
+
+    def overlap(self) -> float:
+        """The shared volume, as a share of the smaller image."""
+        shares = []
+        for inner, outer, move in ((self.common, self.own, self), (self.own, self.common, self.inverse)):
+            cells = (np.indices([16] * len(inner.shape)).T + 0.5) / 16 * inner.shape - 0.5
+            shares.append((abs(move(cells) + 0.5 - np.divide(outer.shape, 2)) <= np.divide(outer.shape, 2)).all(-1))
+        return float(np.mean(shares, tuple(range(1, len(self.matrix) + 1))).max())
+
+    def covered(self) -> NDArray[np.bool_]:
+        """The voxels of the common grid that the image has data for."""
+        return self.labels(np.ones(self.own.shape, bool))
+
+    def labels(self, data: NDArray[Any]) -> NDArray[Any]:
+        """The nearest voxel's value on the common grid, and 0 beyond the image."""
+        return data if self.identical else self._nearest(data, "grid-constant")
+
+    def image(self, data: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Intensities on the common grid; beyond the image its border goes on. Flips and crops are exact."""
+        if self.identical:
+            return data
+        shrink = np.linalg.norm(self.matrix, axis=1)
+        if _whole(self.matrix) and _whole(self.offset) and shrink.max() == 1:
+            return self._nearest(data, "nearest")
+        # A voxel is taken to be a Gaussian of its own full width at half maximum, so coarser voxels need this blur.
+        spline = Spline(torch.from_numpy(ndimage.gaussian_filter(data, np.sqrt((shrink**2 - 1).clip(0)) / 2.355)))
+        points = self(np.moveaxis(np.indices(self.common.shape, np.float32), 0, -1))
+        values = spline(torch.from_numpy(np.ascontiguousarray(np.moveaxis(points, -1, 0), np.float32))[None])[0]
+        return np.asarray(values.numpy().clip(data.min(), data.max()))
+
+    def _nearest(self, data: NDArray[Any], mode: str) -> NDArray[Any]:
+        moved = ndimage.affine_transform(data, self.matrix, self.offset, self.common.shape, order=0, mode=mode)
+        return np.asarray(moved)
+
+
+def _whole(values: Floats, multiple: int = 1) -> bool:
+    return bool(abs(values - (values / multiple).round() * multiple).max() < SAME_VOXEL)

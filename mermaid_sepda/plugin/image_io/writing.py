@@ -1,0 +1,105 @@
+"""Write images and fields with a given geometry, in the conventions of ITK and ANTs."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ...errors import InputError
+from ..quiet import quiet
+from .finding import suffix_of
+from .scan import Geometry, Placement
+
+FORMATS = (".nii.gz", ".nii", ".nrrd", ".mha")
+
+
+def write_image(path: str | PathLike[str], image: ArrayLike, geometry: Geometry, labels: bool = False) -> None:
+    """As float32, or as int32 for `labels`."""
+    values = _checked(image, geometry.shape, path).reshape(geometry.size)
+    _write(Path(path), values.round() if labels else values, geometry, "int32" if labels else "float32")
+
+
+def write_vectors(path: str | PathLike[str], field: ArrayLike, geometry: Geometry) -> None:
+    """A field `[d, ...]` along the array axes, turned to the world's x, y and z. Its length is kept."""
+    values = _checked(field, (len(geometry.shape), *geometry.shape), path)
+    _write_world(Path(path), np.tensordot(geometry.directions.astype(np.float32), values, 1), geometry)
+
+
+def write_map(path: str | PathLike[str], map: ArrayLike, placement: Geometry | Placement) -> None:
+    """A map in mermaid's units, as the displacement in physical units from each target point to its source point.
+
+    If the source was resampled, give its `Placement`: the field then applies to the source's own file.
+    """
+    geometry = placement if isinstance(placement, Geometry) else placement.common
+    grid = geometry.grid
+    index = np.moveaxis(_checked(map, (grid.dim, *grid.shape), path), 0, -1) / grid.step
+    source = geometry.to_world(index) if isinstance(placement, Geometry) else placement.own.to_world(placement(index))
+    source -= geometry.to_world(np.moveaxis(np.indices(grid.shape, np.float32), 0, -1))
+    _write_world(Path(path), np.moveaxis(source, -1, 0), geometry)
+
+
+def write_covariance(path: str | PathLike[str], covariance: ArrayLike, geometry: Geometry) -> None:
+    """A field `[..., d, d]` along the array axes, as one image for each world component: name_xx, name_xy, ..."""
+    dim, directions = len(geometry.shape), geometry.directions.astype(np.float32)
+    values = _checked(covariance, (*geometry.shape, dim, dim), path)
+    for (i, j), file in covariance_files(Path(path), geometry).items():
+        write_image(file, np.tensordot(values, np.outer(directions[i], directions[j])), geometry)
+
+
+def covariance_files(path: Path, geometry: Geometry) -> dict[tuple[int, int], Path]:
+    """The file of each component, leaving out the axis that a slice is perpendicular to."""
+    suffix = suffix_of(path)
+    axes = np.flatnonzero(abs(geometry.directions).max(1) > 1e-6).tolist()
+    stem = path.name.removesuffix(suffix)
+    return {(i, j): path.with_name(f"{stem}_{'xyz'[i]}{'xyz'[j]}{suffix}") for i in axes for j in axes if i <= j}
+
+
+def _checked(values: ArrayLike, shape: tuple[int, ...], path: object) -> NDArray[np.float32]:
+    array = np.asarray(values, np.float32)
+    if array.shape != shape or not np.isfinite(array).all():
+        raise InputError(f"{path} needs finite values of shape {shape}; these have shape {array.shape}.")
+    return array
+
+
+def _write_world(path: Path, field: NDArray[Any], geometry: Geometry) -> None:
+    _write(path, field[: len(geometry.size)].reshape(-1, *geometry.size), geometry, "float32")
+
+
+def _write(path: Path, values: NDArray[Any], geometry: Geometry, dtype: str) -> None:
+    if not path.name.endswith(FORMATS):
+        raise InputError(f"{path} must end in one of {', '.join(FORMATS)}, which keep an image's geometry.")
+    dim = len(geometry.size)
+    steps = geometry.steps[:dim, ::-1]
+    spacing = np.linalg.norm(steps, axis=0)
+    header = {
+        "dimension": dim,
+        "sizes": geometry.size,
+        "spacing": spacing if values.ndim > dim else spacing[::-1],  # mermaid reverses it for scalars only
+        "space origin": geometry.origin[:dim],
+        "space directions": np.ascontiguousarray(steps / spacing),
+    }
+    with quiet():
+        from mermaid.fileio import ImageIO
+
+        writer = ImageIO()
+        writer.set_default_datatype(dtype)
+        writer.turn_scale_vectors_on_read_and_write_off()
+        try:
+            writer.write(str(path), np.ascontiguousarray(values), header)
+        except RuntimeError as error:
+            raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}") from error
+    if ".nii" in path.suffixes:
+        _confirm(path)
+
+
+def _confirm(path: Path) -> None:
+    """ITK's NIfTI writer does not report a full disk, so ask for the last voxel."""
+    import nibabel
+
+    try:
+        image: Any = nibabel.load(path, mmap=False)
+        image.dataobj[(-1,) * image.ndim]
+    except Exception as error:
+        raise OSError(f"{path} could not be written in full. Is the disk full?") from error

@@ -1,0 +1,242 @@
+import csv
+import subprocess
+import sys
+
+import nibabel
+import nrrd
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from mermaid_sepda.errors import InputError
+from mermaid_sepda.plugin import image_io as io
+from mermaid_sepda.plugin.image_io import cohort
+
+LPS = np.array([-1, -1, 1])
+TURN = Rotation.from_euler("xyz", [10, -20, 35], degrees=True).as_matrix()
+GEOMETRIES = {
+    "oblique": io.Geometry((9, 11, 13), np.array([3.0, -4, 5]), TURN[:, ::-1] * [2.5, 1.5, -1]),
+    "rotated 2D": io.Geometry((9, 11), np.array([3.0, -4, 0]), np.array([[-0.6, 1.6], [0.8, 1.2], [0, 0]])),
+    "coronal slice": io.Geometry((9, 1, 13), np.array([3.0, -4, 5]), np.eye(3)[:, ::-1] * [2.5, 1.5, 1]),
+}
+geometries = pytest.mark.parametrize("geometry", GEOMETRIES.values(), ids=GEOMETRIES)
+
+
+def positions(geometry):
+    return geometry.to_world(np.moveaxis(np.indices(geometry.shape), 0, -1))
+
+
+def anatomy(geometry, centre=(9, 12, 10)):
+    """A lopsided blob that is fixed in the world."""
+    return np.exp(-(((positions(geometry) - centre) / (4, 6, 5)) ** 2).sum(-1)).astype("float32")
+
+
+def saved(path, geometry, gain=1.0, offset=0.0, **options):
+    io.write_image(path, anatomy(geometry, **options) * gain + offset, geometry)
+    return path
+
+
+def test_every_format_reads_as_other_readers_find_it(data):
+    with open(data / "formats/EXPECTED.csv") as table:
+        rows = list(csv.DictReader(table))
+    assert len(rows) == 29
+    for row in rows:
+        scans = io.read_images(data / "formats" / row["file"])
+        sides, geometry = [int(n) for n in row["shape_xyz"].split("x")], scans[0].geometry
+        kept = [i for i, n in enumerate(sides[:3]) if n > 1]
+        assert scans[0].data.shape == tuple(sides[i] for i in kept[::-1]), row["file"]
+        assert len(scans) == ([*sides, 1, 1][3]), row["file"]
+        assert geometry.spacing[::-1] == pytest.approx(np.array(row["spacing"].split(), float)[kept], 1e-4)
+        values = np.stack([scan.data for scan in scans]).astype(float)
+        if row["feature"] == "RGBA":  # the table averages over the channels
+            colours = np.asarray(Image.open(data / "formats" / row["file"]))[..., :3]
+            assert values[0] == pytest.approx(colours @ [0.2125, 0.7154, 0.0721], abs=1e-3)
+        else:
+            expected = [float(row[key]) for key in ("min", "max", "mean")]
+            assert [values.min(), values.max(), values.mean()] == pytest.approx(expected, 1e-5), row["file"]
+        if row["axcodes"] and len(kept) == 3 and "no qform" not in row["feature"]:
+            affine = nibabel.load(data / "formats" / row["file"]).affine
+            assert geometry.steps[:, ::-1] == pytest.approx(LPS[:, None] * affine[:3, :3], abs=1e-3), row["file"]
+            assert geometry.origin == pytest.approx(LPS * affine[:3, 3], abs=1e-3), row["file"]
+
+
+@geometries
+@pytest.mark.parametrize("suffix", io.writing.FORMATS)
+def test_images_and_fields_round_trip(tmp_path, geometry, suffix):
+    random, dim = np.random.default_rng(0), len(geometry.shape)
+    image, field = random.random(geometry.shape), random.random((dim, *geometry.shape))
+    covariance = np.einsum("i...,j...->...ij", field, field)
+    io.write_image(tmp_path / f"é image{suffix}", image, geometry)
+    io.write_map(tmp_path / f"map{suffix}", field, geometry)
+    io.write_vectors(tmp_path / f"field{suffix}", field, geometry)
+    io.write_covariance(tmp_path / f"covariance{suffix}", covariance, geometry)
+
+    scan = io.read_image(tmp_path / f"é image{suffix}")
+    assert scan.data == pytest.approx(image, abs=1e-6)
+    assert positions(scan.geometry) == pytest.approx(positions(geometry), abs=1e-4)
+    assert io.read_map(tmp_path / f"map{suffix}", geometry) == pytest.approx(field, abs=1e-5)
+    assert io.read_vectors(tmp_path / f"field{suffix}", geometry) == pytest.approx(field, abs=1e-5)
+    assert io.read_covariance(tmp_path / f"covariance{suffix}", geometry) == pytest.approx(covariance, abs=1e-5)
+
+
+def test_another_reader_finds_displacements_and_covariances_in_world_millimetres(tmp_path):
+    geometry = GEOMETRIES["oblique"]
+    shifted = np.stack(np.meshgrid(*geometry.grid.axes, indexing="ij"))
+    shifted[0] += geometry.grid.step[0]  # one voxel along the first array axis, which is the file's third
+    io.write_map(tmp_path / "map.nrrd", shifted, geometry)
+    vectors, header = nrrd.read(str(tmp_path / "map.nrrd"))
+    assert vectors.shape == (3, 13, 11, 9)
+    assert header["space directions"][1:] == pytest.approx((TURN * [-1, 1.5, 2.5]).T)
+    assert vectors[:, 4, 5, 6] == pytest.approx(2.5 * TURN[:, 2], abs=1e-4)
+
+    io.write_covariance(tmp_path / "c.nrrd", np.broadcast_to(np.diag([4.0, 0, 0]), (9, 11, 13, 3, 3)), geometry)
+    assert nrrd.read(str(tmp_path / "c_xz.nrrd"))[0] == pytest.approx(4 * TURN[0, 2] * TURN[2, 2], abs=1e-5)
+
+
+def test_a_map_applies_to_the_sources_own_file(tmp_path):
+    common = io.Geometry.of((8, 8, 8))
+    own = io.Geometry((8, 8, 8), np.array([100.0, 0, 0]), common.steps)
+    identity = np.stack(np.meshgrid(*common.grid.axes, indexing="ij"))
+    io.write_map(tmp_path / "map.nrrd", identity, io.Placement.between(own, common, "source", "centre"))
+    assert nrrd.read(str(tmp_path / "map.nrrd"))[0][:, 1, 2, 3] == pytest.approx([100, 0, 0], abs=1e-4)
+
+
+@given(order=st.permutations([0, 1, 2]), flips=st.lists(st.booleans(), min_size=3, max_size=3))
+def test_any_storage_order_of_one_image_is_placed_exactly(order, flips):
+    common = GEOMETRIES["oblique"]
+    corner = common.to_world((np.array(common.size) - 1) * flips)
+    own = io.Geometry(tuple(np.array(common.size)[order]), corner, (common.steps * np.where(flips, -1, 1))[:, order])
+    image = np.random.default_rng(0).random(common.shape, "float32")
+    stored = np.flip(image, np.flatnonzero(flips).tolist()).transpose(order)
+    assert (io.Placement.between(own, common, "twin").image(stored) == image).all()
+
+
+def test_a_cohort_is_brought_to_one_grid_and_scale(tmp_path):
+    common = io.Geometry.of((22, 24, 20))
+    oblique = io.Geometry((26, 26, 26), np.array([9, 12, 10]) - TURN @ np.full(3, 17.5), TURN[:, ::-1] * 1.4)
+    reference = io.read_image(saved(tmp_path / "reference.nrrd", common))
+    files = [saved(tmp_path / "a.nii.gz", oblique), saved(tmp_path / "b.mha", common, gain=900, offset=-1000)]
+    images = io.Cohort(files[:1], reference)
+    assert not images.rescaled and images[0] == pytest.approx(reference.data, abs=2e-3)
+    images = io.Cohort(files[1:], reference)
+    assert images.rescaled and images[0] == pytest.approx(reference.data, abs=1e-4)
+
+
+def test_finer_scans_are_smoothed_before_they_are_thinned():
+    stripes = np.tile(np.arange(64, dtype="float32") % 2, (64, 1))
+    placement = io.Placement.between(io.Geometry.of((64, 64)), io.Geometry.of((16, 16), 4.0), "stripes")
+    assert placement.image(stripes)[2:-2, 2:-2] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("align", ["world", "centre"])
+def test_crops_with_one_origin_are_aligned_by_what_fits(tmp_path, align):
+    for i, side in enumerate((20, 24, 28)):
+        centre = (9, 12, 10) if align == "world" else [side / 2] * 3
+        saved(tmp_path / f"{i}.nii", io.Geometry.of((side,) * 3), centre=centre)
+    images = io.Cohort([tmp_path])
+    covered = images.coverage()
+    assert (images.align, images.geometry.shape, covered.sum()) == (align, (24, 24, 24), 20**3)
+    assert np.ptp(np.stack(list(images))[:, covered], axis=0).max() < 1e-6
+
+
+def test_folders_and_4d_files_are_read_lazily_in_natural_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(cohort, "KEPT_BYTES", 0)
+    frames = np.random.default_rng(0).random((6, 5, 4, 3), "float32")
+    nibabel.Nifti1Image(frames, np.eye(4)).to_filename(tmp_path / "s10.nii")
+    nibabel.Nifti1Image(frames[..., 1], np.eye(4)).to_filename(tmp_path / "s9.nii")
+    (tmp_path / "s9.nii").rename(tmp_path / "s9.Nii")
+    for sidecar in ("._s9.nii", "s9.json", "notes.txt"):
+        (tmp_path / sidecar).write_text("not an image")
+    images = io.Cohort([tmp_path])
+    assert [name.removeprefix(f"{tmp_path}/") for name in images.names][:3] == ["s9.Nii", "s10.nii[0]", "s10.nii[1]"]
+    assert (np.stack(list(images)) == frames.T[[1, 0, 1, 2]]).all()
+
+
+def test_a_dicom_folder_is_one_volume(tmp_path):
+    import itk
+
+    volume = np.arange(5 * 6 * 7, dtype="int16").reshape(5, 6, 7)
+    for z, name in enumerate("caebd"):
+        image, writer = itk.image_from_array(volume[z][None].copy()), itk.GDCMImageIO.New()
+        image.SetOrigin([0, 0, 3.0 * z])
+        for tag, value in {"0008|0060": "CT", "0020|000d": "1.2.3", "0020|000e": "1.2.3.4"}.items():
+            image[tag] = value
+        writer.KeepOriginalUIDOn()
+        itk.imwrite(image, tmp_path / f"{name}.dcm", imageio=writer)
+    assert io.find_images([tmp_path]) == [tmp_path]
+    scan = io.read_image(tmp_path)
+    assert (scan.data == volume).all() and scan.geometry.spacing == pytest.approx([3, 1, 1])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_integer_types_that_itk_lacks(tmp_path, dtype):
+    labels = np.arange(120, dtype=dtype).reshape(4, 5, 6)
+    nibabel.Nifti1Image(labels, np.eye(4), dtype=dtype).to_filename(tmp_path / "labels.nii")
+    assert (io.read_image(tmp_path / "labels.nii").data == labels.T).all()
+
+
+@pytest.mark.parametrize("suffix", [*io.writing.FORMATS, ".png", ".jpg", ".tif"])
+@pytest.mark.parametrize("share", [0, 0.8])
+def test_a_truncated_file_is_named(tmp_path, capfd, suffix, share):
+    path, image = tmp_path / f"cut{suffix}", np.random.default_rng(0).integers(0, 255, (64, 64), "uint8")
+    if suffix in io.writing.FORMATS:
+        io.write_image(path, image, io.Geometry.of(image.shape))
+    else:
+        Image.fromarray(image).save(path)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    with pytest.raises(InputError, match=f"cut{suffix} .*(cut short|empty)"):
+        io.read_image(path)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_unusable_files_are_named(tmp_path):
+    common, sheared = io.Geometry.of((22, 24, 20)), np.eye(4) + 0.3 * np.eye(4, k=1)
+    reference = io.read_image(saved(tmp_path / "reference.nii", common))
+    nibabel.Nifti1Image(np.full((5, 5, 5), np.nan), np.eye(4)).to_filename(tmp_path / "NaN.nii")
+    nibabel.Nifti1Image(reference.data, sheared).to_filename(tmp_path / "sheared.nii")
+    saved(tmp_path / "constant.nii", common, gain=0)
+    saved(tmp_path / "2D.nii", io.Geometry.of((22, 24)))
+    io.write_image(tmp_path / "overlaps.nii", reference.data, io.Geometry(common.size, np.full(3, 50), common.steps))
+    io.write_vectors(tmp_path / "values.nii", np.ones((3, *common.shape)), common)
+    header = "NRRD0004\ntype: float\ndimension: 3\nsizes: 5000 5000 5000\nendian: little\nencoding: raw\n\n0000"
+    (tmp_path / "limit.nrrd").write_text(header)
+    for name in ("NaN.nii", "sheared.nii", "constant.nii", "2D.nii", "overlaps.nii", "values.nii", "limit.nrrd"):
+        with pytest.raises(InputError, match=f"{name} .*{name.split('.')[0]}"):
+            io.Cohort([tmp_path / name], reference)
+
+
+def test_pictures_of_different_sizes_are_not_guessed_at(tmp_path):
+    for side in (20, 24):
+        Image.fromarray(np.eye(side, dtype="uint8")).save(tmp_path / f"{side}.png")
+    with pytest.raises(InputError, match=r"24\.png has 24 x 24 pixels"):
+        io.Cohort([tmp_path])
+    images = io.Cohort([tmp_path], align="centre")
+    assert (images[0] == images[1]).all()
+
+
+def test_a_write_that_runs_out_of_room_is_reported(tmp_path):
+    script = """
+import resource, numpy
+from mermaid_sepda.plugin.image_io import Geometry, write_image
+resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
+write_image("big.nii.gz", numpy.random.rand(99, 99), Geometry.of((99, 99)))
+"""
+    done = subprocess.run([sys.executable, "-Bc", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "OSError: big.nii.gz could not be written in full" in done.stderr
+
+
+def test_real_cohorts(data):
+    twins = io.Cohort(sorted((data / "formats").glob("avg152T1_*")))
+    assert (twins[0] == twins[1]).all() and (twins.scan(0).data != twins.scan(1).data).any()
+
+    crops = io.Cohort([data / "hippocampus3d/images"])
+    means = np.mean(list(crops), (1, 2, 3))
+    assert crops.align == "centre" and means.std() < 0.05 * means.mean()
+
+    colin = io.Cohort([data / "colin27"], io.read_image(io.find_images([data / "mni152"])[0]))
+    centres = [ndimage.center_of_mass(image > 20) for image in (colin[0], colin.reference.data)]
+    assert centres[0] == pytest.approx(centres[1], abs=1.5)
