@@ -1,0 +1,21 @@
+"""Adds our models to mermaid's factory."""
+
+from importlib import import_module
+from typing import Any
+
+from .repairs import _wraps
+
+MODELS: dict[str, tuple[str, str, str, bool, str]] = {}
+"""By name: the module in this folder, its network and loss classes, whether it uses a map, and a description."""
+
+
+def install() -> None:
+    """Makes every `AvailableModels` list our models. Their code is loaded when the first one is made."""
+    from mermaid.model_factory import AvailableModels
+
+    @_wraps(AvailableModels, "__init__")
+    def _(original: Any, self: Any) -> None:
+        original(self)
+        for name, (home, network, loss, uses_map, description) in MODELS.items():
+            module = import_module(f".{home}", __package__)
+            self.models[name] = getattr(module, network), getattr(module, loss), uses_map, description
