@@ -62,3 +62,24 @@ class TabulatedKernel:
         if grid.shape != self.shape:
             raise InputError(f"The kernel was tabulated for shape {self.shape}, not {grid.shape}.")
         return np.asarray(self.table[np.ix_(*frequencies)])
+
+
+@dataclass(frozen=True)
+class SobolevKernel:
+    """The inverse of L = bending Laplacian^2 - membrane Laplacian + mass, with the weights of Kim and Mang.
+
+    Derivatives are taken with the longest side of the image as 2 pi, so that whole waves have whole wavenumbers.
+    """
+
+    bending: float = 0.1
+    membrane: float = 1.0
+    mass: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.bending < np.inf and 0 <= self.membrane < np.inf and 0 < self.mass < np.inf):
+            raise InputError(f"The kernel needs bending > 0, membrane >= 0 and mass > 0, not {self}.")
+
+    def symbol(self, grid: Grid, frequencies: Sequence[NDArray[np.int64]]) -> NDArray[np.float64]:
+        waves = [(k * max(grid.period) / period) ** 2 for k, period in zip(frequencies, grid.period, strict=True)]
+        laplacian = reduce(np.add.outer, waves)
+        return np.asarray(1 / (self.bending * laplacian**2 + self.membrane * laplacian + self.mass))

@@ -39,6 +39,13 @@ class Spline:
         negligible = coefficients.detach().abs() < torch.finfo(image.dtype).tiny ** 0.5
         self.coefficients = coefficients - coefficients.detach() * negligible
 
+    @classmethod
+    def from_coefficients(cls, coefficients: Float[Tensor, "n *padded"]) -> "Spline":
+        """Splines whose coefficients are known, with `MARGIN` more at each end of each axis."""
+        spline = cls.__new__(cls)
+        spline.coefficients = coefficients
+        return spline
+
     def __call__(self, points: Float[Tensor, "n d ..."]) -> Float[Tensor, "n ..."]:
         if points.requires_grad and not self.coefficients.requires_grad:
             values: Tensor = _Lookup.apply(points, self)

@@ -1,0 +1,1 @@
+"""Shooting registration, its Hessian, and the low-rank Laplace posterior."""

@@ -1,0 +1,166 @@
+"""The schedule of a registration: affine, then coarse to fine, with the noise and the prior re-estimated between solves."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..errors import ConvergenceError
+from ..geometry.band import resample
+from ..geometry.grid import Grid
+from ..geometry.jacobian import jacobian_determinant
+from ..geometry.kernel import Kernel
+from . import affine
+from .deformation import Deformation, band_for
+from .energy import Energy, State
+from .evidence import Information, NoiseLevel, likeliest_prior, noise_level
+from .pair import Pair, Residual
+from .prior import Modes, Prior
+from .solvers import minimise
+
+FIRST_PRIOR_SD = 0.03  # units
+STAGES = ((32, 0.4), (64, 0.7))  # cells to a unit, and the share of the band's radius
+REACH = 10.0
+ROUNDS = 12
+USUAL_ITERATIONS = 40
+SETTLED = 0.05  # change in the number of unknowns that the images decide
+LOOSE, TIGHT = 0.02, 0.002  # nats for each of those unknowns
+BARRIER_LENGTH = 0.05  # units
+LEAST_DETERMINANT = 0.21
+AGREEMENT = 0.02  # voxels, rms
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `register` that steer the fit."""
+
+    alpha: float | None
+    noise_sd: float | None
+    affine: bool
+    solver: str
+    iterations: int
+    progress: Callable[[float], None] | None
+
+
+class Continuation:
+    """One registration in progress. `images` are the source, the target and the mask."""
+
+    def __init__(self, grid: Grid, kernel: Kernel, images: tuple[Tensor, Tensor, Tensor], options: Options) -> None:
+        self.grid, self.images, self.options = grid, images, options
+        self.history: list[float] = []
+        modes, like = Modes(grid, kernel), images[0]
+        alpha = float(Prior(modes, 1.0).variances.sum()) / FIRST_PRIOR_SD**2
+        self.prior = Prior(modes, max(alpha, options.alpha or 0), affine=options.affine)
+        self.deformation = Deformation(modes, 0, band_for(modes, 0, like), affine.identity(grid.dim, like))
+        self.unknowns = like.new_zeros(grid.dim, grid.dim + 1)
+        self.barrier = 1.0
+        self.defect: Tensor | None = None
+        self.noise: NoiseLevel | None = None
+
+    def run(self, momentum: Tensor | None) -> str | None:
+        """Fits the map, starting from `momentum` if there is one. Returns why it has not converged, if so."""
+        if momentum is None:
+            self._coarse_stages()
+        self._enter(math.inf, 1.0)
+        if momentum is not None:
+            self.unknowns[:, self.grid.dim + 1 :] = self.deformation.coefficients(momentum)
+        for _ in range(ROUNDS):
+            self._solve(LOOSE)
+            if self._adapt():
+                break
+        return self._finish()
+
+    def _coarse_stages(self) -> None:
+        if self.options.affine:
+            self._enter(STAGES[0][0], 0.0)
+            self.deformation = replace(self.deformation, start=affine.first_guess(self.pair))
+            self._solve(TIGHT)
+            self.deformation = replace(self.deformation, start=self.deformation.affine(self.unknowns))
+            self.unknowns = torch.zeros_like(self.unknowns)
+        voxels = max(self.grid.period) / min(self.grid.step)
+        finer = [(128 * 2**k, 1.0) for k in range(6) if 128 * 2**k < 0.7 * voxels]
+        for resolution, share in (*STAGES, *finer):
+            self._enter(resolution, share)
+            self._solve(LOOSE)
+            self._adapt()
+
+    def _finish(self) -> str | None:
+        """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
+        for _ in range(ROUNDS):
+            solved = self._solve(TIGHT)
+            gap, least = self._reshoot()
+            if solved and gap < AGREEMENT and least > LEAST_DETERMINANT:
+                return None
+            if len(self.history) >= self.options.iterations:
+                break
+            if least <= LEAST_DETERMINANT:
+                self.barrier *= 10
+        if not least > 0:
+            raise ConvergenceError("The map folds: raise alpha or iterations, or check that the images show one scene.")
+        if len(self.history) >= self.options.iterations:
+            return f"The fit was still improving after {len(self.history)} iterations: raise iterations."
+        return "The deformation is too strong to solve for accurately: raise alpha, or mask what cannot be matched."
+
+    def _enter(self, resolution: float, share: float) -> None:
+        """Moves to images of another resolution, and to the modes within a share of the band's radius."""
+        modes = self.prior.modes
+        self.pair, self.noise = Pair(self.grid, *self.images, resolution), None
+        count = int((modes.radius <= share * modes.radius[-1]).sum()) if share else 0
+        self.unknowns = torch.nn.functional.pad(self.unknowns, (0, count - self.deformation.count))
+        self.deformation = replace(self.deformation, count=count, band=band_for(modes, count, self.unknowns))
+
+    def _solve(self, nats: float) -> bool:
+        self.deformation = self.deformation.with_stable_steps(self.unknowns)
+        energy = Energy(self.pair, self.deformation, self.prior, 1.0, 0.0, self.defect)
+        z = torch.where(energy.sd > 0, self.unknowns / energy.sd, 0)
+        residual = energy(z).residual
+        self.noise = self._next_noise(residual)
+        pull = float(residual.slopes.square().sum()) / self.noise.effective
+        stiffness = self.barrier * pull * BARRIER_LENGTH**2 / math.prod(self.deformation.band.nodes)
+        self.energy = replace(energy, noise=self.noise.effective, stiffness=stiffness)
+        state = self.energy(z)
+        self.information = Information(self.energy, state)
+        decided = self.information.determined(self.prior.variances[: self.deformation.count]) + 6
+        left = self.options.iterations - len(self.history)
+        self.state, solved = minimise(self.energy, state, self.options.solver, nats * decided, left, self._report)
+        self.unknowns = self.state.z * energy.sd
+        return solved
+
+    def _next_noise(self, residual: Residual) -> NoiseLevel:
+        """The residual's own level. On the voxels a level that the user gave takes over, by steps if it is lower."""
+        if self.options.noise_sd is None or self.pair.cells != self.grid.shape:
+            return noise_level(self.pair, residual)
+        last = self.noise or noise_level(self.pair, residual)
+        return NoiseLevel(max(self.options.noise_sd**2, last.effective / REACH), 1.0)
+
+    def _adapt(self) -> bool:
+        """Moves the prior towards the likeliest one or the user's, and says whether it and the noise have settled."""
+        count, last = self.deformation.count, self.prior
+        if self.options.alpha is None:
+            self.prior = likeliest_prior(last, self.unknowns[:, self.grid.dim + 1 :], self.information, REACH)
+        else:
+            self.prior = replace(last, alpha=max(self.options.alpha, last.alpha / REACH))
+        quieter = self.energy.noise / self._next_noise(self.state.residual).effective
+        before = self.information.determined(last.variances[:count])
+        after = self.information.determined(self.prior.variances[:count] * quieter)
+        reached = self.options.alpha in (None, self.prior.alpha) and (self.options.noise_sd is None or quieter == 1)
+        return reached and abs(after - before) <= SETTLED * before + 1
+
+    def _reshoot(self) -> tuple[float, float]:
+        """Shoots finely. Returns the gap to the solver's map, in voxels along the edges, and the least determinant."""
+        self.paths = self.deformation.characteristics(self.unknowns)
+        cells = self.deformation.quadrature(self.grid.shape)
+        self.displacement = resample(self.paths.displacement(cells), self.grid.shape)
+        coarse = self.deformation.with_stable_steps(self.unknowns).displacement(self.unknowns)
+        self.defect = self.displacement - resample(coarse, self.grid.shape)
+        gaps = self.grid.to_index(self.displacement - self.state.displacement).square().sum(0)
+        edges = self.state.residual.slopes.square().sum(0)
+        least = jacobian_determinant(self.pair.positions + self.displacement, self.grid).min()
+        return float(((gaps * edges).sum() / edges.sum().clamp_min(1e-30)).sqrt()), float(least)
+
+    def _report(self, state: State) -> None:
+        self.history.append(float(state.residual.values.square().sum() / self.pair.count) / self.pair.variance)
+        if self.options.progress:
+            self.options.progress(1 - math.exp(-len(self.history) / USUAL_ITERATIONS))

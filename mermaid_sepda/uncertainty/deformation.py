@@ -1,0 +1,113 @@
+"""From the unknowns to a map: map = start o (identity + small affine map) o shooting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..dynamics.shooting import Characteristics, Shooting, stable_steps
+from ..geometry import separable
+from ..geometry.band import Band, resample
+from ..geometry.grid import Grid
+from .prior import Modes
+
+NODES_PER_ROW = 1.2
+FINER = 1.5
+
+
+def transform(matrix: Float[Tensor, "... d 1+d"], points: Float[Tensor, "d *cells"]) -> Tensor:
+    """Applies affine maps, held as a shift followed by the columns of the matrix."""
+    return (matrix[..., 1:] @ points.flatten(1) + matrix[..., :1]).unflatten(-1, points.shape[1:])
+
+
+def band_for(modes: Modes, count: int, like: Tensor, oversampling: float = NODES_PER_ROW) -> Band:
+    """Nodes enough for the first `count` modes and for some of the finer waves that the flow makes of them."""
+    rows = zip(modes.box(count), modes.grid.shape, strict=True)
+    return Band(modes.grid, [min(n, max(4, 2 * round(oversampling * m / 2))) for m, n in rows], modes.kernel, like)
+
+
+@dataclass(frozen=True)
+class Deformation:
+    """The maps that the first `count` modes reach, with `steps` time steps on `band`."""
+
+    modes: Modes
+    count: int
+    band: Band
+    start: Float[Tensor, "d 1+d"]
+    steps: int = 1
+
+    @property
+    def grid(self) -> Grid:
+        return self.modes.grid
+
+    def affine(self, unknowns: Tensor) -> Float[Tensor, "d 1+d"]:
+        """The whole affine part of the map."""
+        return self.start + self.start[:, 1:] @ self.affine_change(unknowns)
+
+    def affine_change(self, unknowns: Tensor) -> Float[Tensor, "... d 1+d"]:
+        """The unknown part, which turns about the centre of the image, as a shift and a matrix."""
+        return unknowns[..., : self.grid.dim + 1] @ self._centring
+
+    def momentum(self, unknowns: Tensor, cells: tuple[int, ...] | None = None) -> Tensor:
+        """The initial momentum on the nodes, or on other cells."""
+        box = self.modes.box(self.count)
+        table = unknowns.new_zeros(*unknowns.shape[:-1], math.prod(box))
+        table = table.index_copy(-1, self._place, unknowns[..., self.grid.dim + 1 :] / self._symbol)
+        matrices = self._synthesis if cells is None else self.modes.synthesis(box, cells, unknowns)
+        return separable.apply(matrices, table.unflatten(-1, box))
+
+    def coefficients(self, momentum: Float[Tensor, "d *cells"]) -> Float[Tensor, "d modes"]:
+        """The velocity coefficients of a momentum on any cells."""
+        matrices = self.modes.synthesis(self.modes.box(self.count), momentum.shape[1:], momentum)
+        table = separable.apply(separable.transposed(matrices), momentum) / momentum[0].numel()
+        return table.flatten(1)[:, self._place] * self._symbol
+
+    def displacement(self, unknowns: Tensor) -> Float[Tensor, "d *nodes"]:
+        """Of the shooting alone, by the scheme that the solvers differentiate."""
+        momentum = self.momentum(unknowns)
+        return Shooting(self.band, self.steps)(momentum) if self.count else momentum
+
+    def tangent(self, unknowns: Tensor) -> Callable[[Tensor], Tensor]:
+        """The derivative of `displacement`, for batches of changes in the unknowns."""
+        if not self.count:
+            return self.momentum
+        shoot = Shooting(self.band, self.steps).tangent(self.momentum(unknowns))
+        return lambda change: shoot(self.momentum(change))
+
+    def with_stable_steps(self, unknowns: Tensor) -> "Deformation":
+        """With as many time steps as these unknowns need, and no fewer than before."""
+        steps = stable_steps(self.band, self.momentum(unknowns))
+        return self if steps <= self.steps else replace(self, steps=steps)
+
+    def characteristics(self, unknowns: Tensor) -> Characteristics:
+        """The same geodesic on a finer band, which is what results are made of."""
+        nodes = [min(n, 2 * round(FINER * m / 2)) for m, n in zip(self.band.nodes, self.grid.shape, strict=True)]
+        band = Band(self.grid, nodes, self.modes.kernel, unknowns)
+        return Characteristics(band, resample(self.momentum(unknowns), nodes))
+
+    def quadrature(self, cells: tuple[int, ...]) -> tuple[int, ...]:
+        """Cells fine enough for products of two fields on the nodes, and no finer than `cells`."""
+        return tuple(min(n, 2 * m) for m, n in zip(self.band.nodes, cells, strict=True))
+
+    @cached_property
+    def _centring(self) -> Tensor:
+        matrix = np.eye(self.grid.dim + 1)
+        matrix[1:, 0] = -np.array(self.grid.extent) / 2
+        return torch.from_numpy(matrix).to(self.start)
+
+    @cached_property
+    def _place(self) -> Tensor:
+        return self.modes.place(self.count, self.modes.box(self.count), self.start.device)
+
+    @cached_property
+    def _symbol(self) -> Tensor:
+        return torch.from_numpy(self.modes.symbol[: self.count]).to(self.start)
+
+    @cached_property
+    def _synthesis(self) -> list[Tensor]:
+        return self.modes.synthesis(self.modes.box(self.count), self.band.nodes, self.start)

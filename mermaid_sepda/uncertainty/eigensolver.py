@@ -1,0 +1,62 @@
+"""A randomised eigensolver for a positive semi-definite operator, whose rank adapts to a tolerance.
+
+For orthonormal rows Q, the Nystrom approximation of H is (QH)^T (Q H Q^T)^-1 (QH) = F^T F, which never exceeds H.
+Q starts as a random block and grows as a block Krylov space, and F grows with it as a block Cholesky factor. The
+newest block of F measures what is left of H, so the growth stops when that is below the tolerance. The cost is one
+product for each row of F.
+"""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+BLOCKS = 64  # to span the whole space
+SMALLEST_BLOCK = 32
+
+
+def eigenpairs(
+    product: Callable[[Tensor], Tensor], scale: Float[Tensor, " size"], tolerance: float, generator: torch.Generator
+) -> tuple[Float[Tensor, " rank"], Float[Tensor, "rank size"]]:
+    """Eigenvalues, largest first, and eigenvectors as rows, in float64. What they leave of H is below `tolerance`.
+
+    `product` takes and returns rows. `scale` guesses how large each entry of the leading eigenvectors is.
+    """
+    size = len(scale)
+    width = max(SMALLEST_BLOCK, size // BLOCKS)
+    bases: list[Tensor] = []
+    factors: list[Tensor] = []
+    block = scale.new_zeros(width, size, dtype=torch.float64)
+    for rank in range(0, size, width):
+        # A trace of fresh noise keeps the block of full rank once the Krylov space has run out.
+        noise = torch.randn(block.shape, generator=generator).to(block)
+        block = block + noise * (1e-7 * block.norm() / block.numel() ** 0.5 + 1e-30 if rank else scale)
+        block = _orthonormal(block[: size - rank], bases)
+        bases.append(block)
+        left = product(block.to(scale)).double()
+        for factor in factors:
+            left.addmm_(block @ factor.mT, factor, alpha=-1)
+        core = block @ left.mT
+        values, vectors = torch.linalg.eigh((core + core.mT) / 2)
+        kept = values > max(1e-3 * tolerance, float((core - core.mT).abs().max()))  # Asymmetry is rounding error.
+        factors.append((vectors[:, kept] / values[kept].sqrt()).mT @ left)
+        if not kept.any() or torch.linalg.eigvalsh(factors[-1] @ factors[-1].mT)[-1] < tolerance:
+            break
+        block = left
+    del bases
+    factor = torch.cat(factors)
+    del factors
+    values, vectors = torch.linalg.eigh(factor @ factor.mT)
+    kept = values > 1e-2 * tolerance
+    values, vectors = values[kept].flip(0), vectors[:, kept].flip(1)
+    return values, (vectors / values.sqrt()).mT @ factor
+
+
+def _orthonormal(block: Tensor, bases: list[Tensor]) -> Tensor:
+    """Rows that span what `block` adds to `bases`. The second pass removes the rounding of the first."""
+    for _ in range(2):
+        for basis in bases:
+            block = block.addmm(block @ basis.mT, basis, alpha=-1)
+        block = torch.linalg.qr(block.mT).Q.mT
+    return block.contiguous()

@@ -1,0 +1,81 @@
+"""An approximate inverse of the Hessian that needs no shooting.
+
+To first order a change of the initial velocity moves each point by minus its value where that point came from. The
+Hessian is then the Gram matrix of the Fourier modes, weighted by the image's structure tensor carried back to the
+source. The modes that the images say most about are assembled densely and factorised; the rest keep a diagonal.
+"""
+
+import math
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..geometry import separable
+from ..geometry.grid import per_axis
+from .energy import Energy, State
+
+DENSE_UNKNOWNS = {2: 1500, 3: 2400}
+WORTH_FACTORISING = 1.0  # a mode's data term over its prior term
+
+
+def structure(energy: Energy, state: State, cells: tuple[int, ...]) -> Float[Tensor, "d d *cells"]:
+    """The outer products of the image gradient, each added to the cell that the shooting sends its voxel to."""
+    pair, grid = energy.pair, energy.pair.grid
+    matrix = energy.deformation.affine(state.z * energy.sd)[:, 1:]
+    slopes = matrix.mT @ state.residual.slopes.flatten(1)
+    turns = (pair.positions + state.displacement + per_axis(grid.step, matrix) / 2) / per_axis(grid.period, matrix)
+    index = torch.zeros_like(turns[0], dtype=torch.long)
+    for turn, size in zip(turns, cells, strict=True):
+        index = index * size + (turn * size).floor().long() % size
+    empty = slopes.new_zeros(grid.dim, math.prod(cells))
+    rows = [empty.index_add(1, index.flatten(), slopes * slope) for slope in slopes]
+    return torch.stack(rows).unflatten(-1, cells)
+
+
+class Preconditioner:
+    """Applies (I + H)^-1, roughly, to tables of whitened unknowns."""
+
+    def __init__(self, energy: Energy, state: State) -> None:
+        deformation, dim = energy.deformation, energy.pair.grid.dim
+        cells = deformation.quadrature(energy.pair.cells) if deformation.count else energy.pair.cells
+        weights = structure(energy, state, cells) / energy.noise
+        data = weights.flatten(2).sum(2).diagonal()[:, None] * energy.sd.square()
+        self.diagonal = 1 + data
+        informed = int((data[:, dim + 1 :].mean(0) > WORTH_FACTORISING).sum())
+        count = min(informed, DENSE_UNKNOWNS[dim] // dim)
+        self.columns = dim + 1 + count
+        sign = torch.ones_like(energy.sd[: self.columns])
+        sign[dim + 1 :] = -1
+        scale = (energy.sd[: self.columns] * sign).repeat(dim)
+        gram = _gram(energy, weights, count).mul_(scale).mul_(scale[:, None])
+        # The relative term keeps the matrix positive definite against rounding.
+        gram.diagonal().mul_(1 + 200 * torch.finfo(gram.dtype).eps).add_(1)
+        self.factor = torch.linalg.cholesky(gram)
+
+    def __call__(self, table: Float[Tensor, "d columns"]) -> Float[Tensor, "d columns"]:
+        half = torch.linalg.solve_triangular(self.factor, table[:, : self.columns].reshape(-1, 1), upper=False)
+        solved = table / self.diagonal
+        solved[:, : self.columns] = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).view(len(table), -1)
+        return solved
+
+
+def _gram(energy: Energy, weights: Tensor, count: int) -> Tensor:
+    """Sums of weight * f * g over the cells, for f and g among 1, the centred coordinates and `count` modes."""
+    modes, grid = energy.deformation.modes, energy.pair.grid
+    cells, box = weights.shape[2:], modes.box(count)
+    products = []
+    for basis, x, extent in zip(modes.synthesis(box, cells, weights), grid.cells(cells), grid.extent, strict=True):
+        basis = torch.cat([basis, torch.from_numpy(x - extent / 2).to(basis)[:, None]], 1).mT
+        products.append((basis[:, None] * basis).flatten(0, 1))
+    rows = np.concatenate([np.zeros((grid.dim, 1), int), np.diag(box), modes.rows[:, :count]], 1)
+    sizes = np.array(box) + 1
+    strides = np.append(np.cumprod(sizes[:0:-1] ** 2)[::-1], 1)
+    left, right = (torch.from_numpy(s @ rows).to(weights.device) for s in (strides * sizes, strides))
+    index = left[:, None] + right
+    gram = weights.new_empty(grid.dim, len(index), grid.dim, len(index))
+    for i in range(grid.dim):
+        for j in range(i + 1):
+            gram[i, :, j] = gram[j, :, i] = separable.apply(products, weights[i, j]).take(index)
+    return gram.view(grid.dim * len(index), -1)
