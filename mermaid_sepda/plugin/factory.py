@@ -1,6 +1,7 @@
 """Adds our models to mermaid's factory."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from .repairs import _wraps
@@ -19,3 +20,10 @@ def install() -> None:
         for name, (home, network, loss, uses_map, description) in MODELS.items():
             module = import_module(f".{home}", __package__)
             self.models[name] = getattr(module, network), getattr(module, loss), uses_map, description
+
+
+def adapt(module: ModuleType) -> None:
+    """Teaches one of mermaid's modules about our models, just after it has run, if it needs to know."""
+    homes = {"mermaid.simple_interface": "interface"}
+    if module.__name__ in homes:
+        import_module(f".{homes[module.__name__]}", __package__).adapt(module)

@@ -15,7 +15,7 @@ from ..noise.lattices import hexagonal_lattice, square_lattice
 from .sections import ROOT, Section, read_sections, record_section
 
 RADIAL: dict[str, type[RadialNoise]] = {"gaussian": GaussianNoise, "bspline": BSplineNoise}
-PITCH = {("square", 2): 0.2, ("hexagonal", 2): 0.18, ("square", 3): 0.25, ("hexagonal", 3): 0.28}
+PITCH = {("square", 2): 0.2, ("hexagonal", 2): 0.18, ("square", 3): 0.25, ("hexagonal", 3): 0.25}
 """The default distance between centres, which gives about as many profiles as the paper has in 2D, and 27 in 3D."""
 
 

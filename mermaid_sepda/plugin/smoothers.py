@@ -1,11 +1,14 @@
 """Hands the core any of mermaid's smoothers that is a fixed convolution, as its impulse response."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import InputError
+from ..geometry.grid import Grid
 from ..geometry.kernel import TabulatedKernel
 from .sections import ROOT
 
@@ -46,13 +49,22 @@ def kernel_of(smoother: Any) -> TabulatedKernel:
             smoothed = smoother.smooth(AdaptVal(impulse))[0, 0].double().cpu().numpy()
         return np.roll(smoothed, [-i for i in voxel], axes)
 
-    middle, beside = response(tuple(n // 2 for n in shape)), response(tuple(n // 2 - 1 for n in shape))
-    mirrored = np.roll(np.flip(middle), 1, axes)
-    # Smoothers with a border rule feel it on small images, hence the loose bound.
-    bound = 0.05 * np.linalg.norm(middle)
-    if not max(np.linalg.norm(middle - beside), np.linalg.norm(middle - mirrored)) < bound:
-        raise InputError(
-            f"The smoother {type(smoother).__name__} is not a symmetric convolution on an image of shape {shape}, "
-            f"which this model needs. {_ADVICE}"
-        )
+    name = type(smoother).__name__
+    refusal = InputError(f"The smoother {name} is not a fixed, symmetric convolution, as is needed here. {_ADVICE}")
+    if name.startswith(("Learned", "Local")):
+        raise refusal
+    middle = response(tuple(n // 2 for n in shape))
+    if not type(smoother).__module__.startswith("mermaid."):
+        others = response(tuple(n // 2 - 1 for n in shape)), np.roll(np.flip(middle), 1, axes)
+        if not all(np.linalg.norm(middle - other) < 0.02 * np.linalg.norm(middle) for other in others):
+            raise refusal
     return TabulatedKernel(middle)
+
+
+def kernel_from_settings(model: Mapping[str, Any], grid: Grid) -> TabulatedKernel:
+    """The kernel that the JSON value of `model.registration_model` names, with its widths in the grid's units."""
+    from mermaid.module_parameters import ParameterDict
+
+    params = ParameterDict(printSettings=False)
+    params.ext = copy.deepcopy(dict(model))
+    return kernel_of(create_smoother(grid.shape, grid.step, params))
