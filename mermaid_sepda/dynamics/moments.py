@@ -71,7 +71,9 @@ class MapLaw:
         return self.response.band.interpolate(self.response.mean(variances)) + self.grid.identity(variances)
 
     def covariance(self, variances: Float[Tensor, "phases p d"]) -> Float[Tensor, "d d *grid"]:
-        return self.at_voxels(torch.tensordot(variances, self.products, 3))
+        parts = self.response.sensitivity.unbind(4)
+        rows = [torch.stack([torch.tensordot(variances, (a * b).sum(3), 3) for b in parts]) for a in parts]
+        return self.at_voxels(torch.stack(rows))
 
     @cached_property
     def products(self) -> Float[Tensor, "phases p d d d *nodes"]:

@@ -17,9 +17,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry.band import Band
+from ..geometry.separable import partials
 from ..noise.families import phase_shares
 from .flow import Flow, Model
-from .resolution import resolve
+from .resolution import first_nodes, resolve
 
 STEPS = 4
 PUSH = 0.05
@@ -47,42 +48,60 @@ def drift_flow(model: Model, phases: int = 1) -> Flow:
     return resolve(model, model.like.new_zeros(1, STEPS * phases, model.noise.count(dim), dim), TOLERANCE)
 
 
-def respond(model: Model, phases: int = 1, flow: Flow | None = None) -> Response:
-    """The expansion for unit amplitudes. It costs 4 solves for each field and phase, or 2 short ones without drift.
+def respond(model: Model, phases: int = 1, flow: Flow | None = None, curved: bool = True) -> Response:
+    """The expansion for unit amplitudes. With drift it costs 4 solves for each field and phase.
 
-    `flow` gives the resolution to use, in place of a checked one.
+    `flow` gives the resolution to use, in place of a checked one. Unless `curved`, the curvature may be left at zero,
+    which halves the cost.
     """
+    if model.momentum is None:
+        return _still_response(model, phases)
     flow = drift_flow(model, phases) if flow is None else Flow(model, flow.band.nodes, flow.substeps)
     dim, like = model.grid.dim, model.like
     count = model.noise.count(dim)
-    moving = model.momentum is not None
-    shapes = _time_modes(model, phases, STEPS * phases if moving else phases, 2 if moving else 1)
-    sizes = torch.from_numpy(PUSH * model.noise.lengths(model.grid) / math.sqrt(model.time)).to(like)
-    still = like.new_zeros(1, shapes.shape[-1], count, dim)
+    shapes = _time_modes(model, phases)
+    push = PUSH if curved else PUSH / 20
+    sizes = torch.from_numpy(push * model.noise.lengths(model.grid) / math.sqrt(model.time)).to(like)
+    still = like.new_zeros(1, STEPS * phases, count, dim)
     accurate_drift = flow.displacements(still)[0]
     # A difference of two solves shares most of their error, so it can take longer steps.
     flow = Flow(model, flow.band.nodes, math.ceil(flow.substeps / 2))
     drift = flow.displacements(still)[0]
 
-    sensitivity = like.new_empty(phases, count, dim, shapes.shape[1], *drift.shape)
-    curvature = like.new_empty(phases * count * dim, *drift.shape)
-    batch = max(1, (2**15 if like.is_cpu else 2**22) // (2 * shapes.shape[1] * math.prod(flow.band.nodes)))
+    sensitivity = like.new_empty(phases * count * dim, shapes.shape[1], *drift.shape)
+    curvature = like.new_zeros(phases * count * dim, *drift.shape)
+    batch = max(1, (2**14 if like.is_cpu else 2**21) // math.prod(flow.band.nodes))
     for fields, pushes, size in _pushes(shapes, sizes, dim, batch):
-        solved = flow.displacements(torch.cat([pushes, -pushes]).flatten(0, 1))
-        ahead, behind = solved.view(2, *pushes.shape[:2], *drift.shape) - drift
         size = size.view(-1, *[1] * (dim + 2))
-        sensitivity.flatten(0, 2)[fields] = (ahead - behind) / (2 * size)
+        ahead = flow.displacements(pushes.flatten(0, 1)).unflatten(0, pushes.shape[:2]) - drift
+        behind = flow.displacements(-pushes.flatten(0, 1)).view_as(ahead) - drift if curved else -ahead
+        sensitivity[fields] = (ahead - behind) / (2 * size)
         curvature[fields] = ((ahead + behind) / (2 * size**2)).sum(1)
-    return Response(flow.band, accurate_drift, sensitivity, curvature.unflatten(0, (phases, count, dim)))
+    return Response(
+        flow.band, accurate_drift, *[x.unflatten(0, (phases, count, dim)) for x in (sensitivity, curvature)]
+    )
 
 
-def _time_modes(model: Model, phases: int, steps: int, modes: int) -> Float[Tensor, "phases modes steps"]:
+def _still_response(model: Model, phases: int) -> Response:
+    """Without drift the terms are known: a field sigma gives -sigma and (D sigma) sigma / 2 for each unit of time."""
+    band, dim = Band(model.grid, first_nodes(model), model.kernel, model.like), model.grid.dim
+    profiles = model.noise.profiles(model.grid, band.axes, model.like)
+    shares = phase_shares(phases, model.noise.duration, np.array([0, model.time]))
+    lengths = torch.from_numpy(shares * model.time).to(profiles).view(phases, *[1] * (dim + 3))
+    eye = torch.eye(dim, dtype=profiles.dtype, device=profiles.device).view(dim, dim, *[1] * dim)
+    fields = eye * profiles[:, None, None]
+    curvature = lengths / 2 * fields * torch.stack(partials(band.local, profiles), 1)[:, None]
+    return Response(band, profiles.new_zeros(dim, *band.nodes), (-lengths.sqrt() * fields).unsqueeze(3), curvature)
+
+
+def _time_modes(model: Model, phases: int) -> Float[Tensor, "phases modes steps"]:
     """The Wiener increments along a constant and a ramp within each phase."""
+    steps = STEPS * phases
     times = np.linspace(0, model.time, steps + 1)
     lengths = (phase_shares(phases, model.noise.duration, times) * model.time / steps).T
     middles = (times[1:] + times[:-1]) / 2
     centres = lengths @ middles / lengths.sum(1).clip(1e-30)
-    shapes = np.stack([np.ones_like(lengths), middles - centres[:, None]][:modes], 1)
+    shapes = np.stack([np.ones_like(lengths), middles - centres[:, None]], 1)
     norms = np.sqrt((shapes**2 * lengths[:, None]).sum(2, keepdims=True))
     return torch.from_numpy(shapes * lengths[:, None] / norms.clip(1e-9)).to(model.like)
 

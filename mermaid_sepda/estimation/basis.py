@@ -1,0 +1,78 @@
+"""A smooth basis for displacements that assumes nothing about the noise: cubic splines on a box, by frequency."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from scipy.fft import dct
+from torch import Tensor
+
+from ..geometry import separable
+from ..geometry.grid import Grid
+
+Axes = Sequence[NDArray[np.float64]]
+Box = Sequence[tuple[int, int]]
+"""The first and last voxel along each axis."""
+
+
+class Basis:
+    """Splines with `knots` per axis over `box`. Coefficients are the orthonormal cosine transform of the knot values.
+
+    Only frequencies inside a sphere are kept, which in 3D halves the count and loses little.
+    """
+
+    def __init__(self, grid: Grid, box: Box, knots: Sequence[int], like: Tensor) -> None:
+        self.grid, self.box, self.knots, self.like = grid, box, tuple(knots), like.new_empty(0)
+        self.bounds = [(low * h, high * h) for (low, high), h in zip(box, grid.step, strict=True)]
+        radius = np.sqrt(reduce(np.add.outer, [(np.arange(m) / m) ** 2 for m in knots])).ravel()
+        kept = np.flatnonzero(radius <= 1.05)
+        self.kept = torch.from_numpy(kept).to(like.device)
+        waves = [np.pi * np.arange(m) / (high - low) for m, (low, high) in zip(knots, self.bounds, strict=True)]
+        self.wavenumbers = np.sqrt(reduce(np.add.outer, [k**2 for k in waves])).ravel()[kept]
+        self.samples = [np.linspace(*ends, 2 * m - 1) for m, ends in zip(knots, self.bounds, strict=True)]
+        self.fitters = separable.tensors([np.linalg.pinv(m) for m in self._matrices(self.samples)], like)
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    @property
+    def pitch(self) -> float:
+        """The widest gap between knots."""
+        return max((high - low) / (m - 1) for m, (low, high) in zip(self.knots, self.bounds, strict=True))
+
+    def at(self, axes: Axes) -> list[Tensor]:
+        """The one-dimensional basis functions at `axes`. They are constant outside the box."""
+        return separable.tensors(self._matrices(axes), self.like)
+
+    def evaluate(self, coefficients: Float[Tensor, "*batch k"], matrices: Sequence[Tensor]) -> Tensor:
+        full = coefficients.new_zeros(*coefficients.shape[:-1], math.prod(self.knots))
+        return separable.apply(matrices, full.index_copy(-1, self.kept, coefficients).unflatten(-1, self.knots))
+
+    def adjoint(self, field: Tensor, matrices: Sequence[Tensor]) -> Float[Tensor, "*batch k"]:
+        return self._select(separable.apply(separable.transposed(matrices), field))
+
+    def project(self, field: Tensor) -> Float[Tensor, "*batch k"]:
+        """The least-squares coefficients of a field given on `samples`."""
+        return self._select(separable.apply(self.fitters, field))
+
+    def _select(self, full: Tensor) -> Tensor:
+        return full.flatten(-self.grid.dim).index_select(-1, self.kept)
+
+    def _matrices(self, axes: Axes) -> list[separable.Matrix]:
+        return [
+            separable.natural_spline(m, np.interp(x, ends, [0, m - 1])) @ dct(np.eye(m), norm="ortho", axis=0).T
+            for x, m, ends in zip(axes, self.knots, self.bounds, strict=True)
+        ]
+
+
+def gram(weight: Float[Tensor, "g *points"], left: Sequence[Tensor], right: Sequence[Tensor]) -> Float[Tensor, "g l r"]:
+    """sum(weight * f * h) over the points, for all tensor products f of the columns of `left` and h of `right`."""
+    dim = len(left)
+    pairs = list(zip(left, right, strict=True))
+    sums = separable.apply([(a[:, :, None] * b[:, None]).flatten(1).T for a, b in pairs], weight)
+    sums = sums.view(len(weight), *[matrix.shape[1] for pair in pairs for matrix in pair])
+    return sums.permute(0, *range(1, 2 * dim, 2), *range(2, 2 * dim + 1, 2)).flatten(1, dim).flatten(2)

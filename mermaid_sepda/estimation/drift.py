@@ -1,0 +1,132 @@
+"""The drift: its map for a known momentum, and the momentum that explains a mean displacement."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..dynamics.flow import Flow, Model
+from ..dynamics.resolution import kernel_nodes
+from ..dynamics.response import STEPS, drift_flow
+from ..dynamics.shooting import Characteristics, Shooting, stable_steps
+from ..errors import ConvergenceError, InputError
+from ..geometry import separable
+from ..geometry.band import Band
+from ..geometry.jacobian import stretch
+from ..geometry.spline import Spline
+from .view import Reference, View
+
+STIFFNESS = 1e-3
+"""Velocities that the kernel weakens to this share of its peak are held back by half."""
+LEAST_STRETCH = 0.15
+ITERATIONS = 40
+MOST_NODES = {2: 64, 3: 32}
+
+Misfit = Callable[[Band, Tensor], Tensor]
+"""Of a displacement `[d, *nodes]`, scaled like half its mean squared error."""
+
+
+class Drifter:
+    """Moves images along a model's drift, for any time up to the model's own."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.flow = model, drift_flow(model)
+
+    def displacement(self, time: float) -> Float[Tensor, "d *nodes"]:
+        model, band = replace(self.model, time=time), self.flow.band
+        still = model.like.new_zeros(1, STEPS, model.noise.count(model.grid.dim), model.grid.dim)
+        moved = Flow(model, band.nodes, self.flow.substeps).displacements(still)[0]
+        if not stretch(separable.partials(band.local, moved)).min() > 0:
+            raise InputError("momentum folds the image: it is too large for this kernel.")
+        return moved
+
+    def carry(self, images: Float[Tensor, "n *grid"], displacements: Float[Tensor, "n d *nodes"]) -> Tensor:
+        grid = self.model.grid
+        return Spline(images, grid.dim)(
+            grid.to_index(self.flow.band.interpolate(displacements) + grid.identity(images))
+        )
+
+    def undo(self, image: Tensor) -> Tensor:
+        """The image that the drift takes to `image`."""
+        band = self.flow.band
+        assert self.flow.momentum is not None
+        back = Characteristics(band, self.flow.momentum * self.model.time).displacement(band.nodes, inverse=True)
+        return self.carry(image[None], back[None])[0]
+
+
+def image_misfits(views: Sequence[View], source: Tensor, target: Tensor) -> list[Misfit]:
+    """From coarse to fine: how badly the moved `source` fits `target`, whatever their gain and offset."""
+
+    def misfit_on(view: View) -> Misfit:
+        reference, weight = Reference(view, source[None]), view.weight / view.weight.sum()
+
+        def standard(image: Tensor) -> Tensor:
+            centred = image - (weight * image).sum()
+            return centred / (weight * centred.square()).sum().sqrt()
+
+        wanted = standard(view.observe(target[None]))
+        spread = (weight * (reference.value - (weight * reference.value).sum()).square()).sum()
+        curvature = (weight * view.grid.to_index(reference.slope).square()).sum() / spread / view.grid.dim
+
+        def misfit(band: Band, displacement: Tensor) -> Tensor:
+            moved = reference.spline((view.points + view.grid.to_index(band.read(displacement, view.axes)))[None])
+            return (weight * (standard(moved) - wanted).square()).sum() / (2 * curvature)
+
+        return misfit
+
+    return [misfit_on(view) for view in views]
+
+
+def displacement_misfit(view: View, wanted: Float[Tensor, "d *points"], weight: Tensor) -> Misfit:
+    """The weighted distance from a displacement that is known at the view's points."""
+    weight = weight / weight.sum()
+    return lambda band, displacement: (weight * (band.read(displacement, view.axes) - wanted).square()).sum() / 2
+
+
+def fit_momentum(model: Model, misfits: Sequence[Misfit]) -> Float[Tensor, "d *grid"]:
+    """The momentum whose geodesic to the model's time minimises each misfit in turn, stiffened until it is sound."""
+    grid = model.grid
+    # Odd counts have no Nyquist wave, which could not be carried to the voxels.
+    nodes = [
+        min(MOST_NODES[grid.dim], m + 6, n) - 1 | 1
+        for m, n in zip(kernel_nodes(grid, model.kernel), grid.shape, strict=True)
+    ]
+    band = Band(grid, nodes, model.kernel, model.like)
+    for stiffness in STIFFNESS * 4.0 ** np.arange(7):
+        momentum, displacement = _minimise(band, misfits, float(stiffness))
+        if stretch(separable.partials(band.spectral, displacement)).min() > LEAST_STRETCH:
+            return band.prolong(momentum) / model.time
+    raise ConvergenceError("No drift takes the template to the cohort without folding: align them affinely first.")
+
+
+def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> tuple[Tensor, Tensor]:
+    """L-BFGS in variables that whiten K^2 + stiffness K, which is roughly the Hessian in the momentum."""
+    peak = band.symbol.max()
+    symbol, unit = band.symbol / peak, min(band.step)
+    size = band.symbol.numel()
+    held = symbol > 0.1 * STIFFNESS
+    gain = held * unit * size**0.5 / (symbol * (symbol + stiffness)).abs().clamp_min(1e-12).sqrt()
+    white = band.like.new_zeros(band.grid.dim, *band.nodes, requires_grad=True)
+
+    def shoot() -> tuple[Tensor, Tensor]:
+        momentum = separable.apply(separable.transposed(band.fourier), white * gain) / peak
+        return momentum, Shooting(band, min(24, 1 + stable_steps(band, momentum.detach())))(momentum)
+
+    for misfit in misfits:
+        optimizer = torch.optim.LBFGS(
+            [white], max_iter=ITERATIONS, history_size=12, tolerance_change=2e-6, line_search_fn="strong_wolfe"
+        )
+
+        def closure(misfit: Misfit = misfit) -> Tensor:
+            energy = (
+                misfit(band, shoot()[1]) + stiffness / 2 * (symbol * (white * gain).square()).sum() / size
+            ) / unit**2
+            white.grad = torch.autograd.grad(energy, white)[0].nan_to_num(0, 0, 0)
+            return energy.detach().nan_to_num(1e6, 1e6)
+
+        optimizer.step(closure)  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        return shoot()

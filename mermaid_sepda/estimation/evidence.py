@@ -1,0 +1,57 @@
+"""What the images say about their displacements, in a form that any noise model can be fitted to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Subjects who share a reference and an interval. With displacement coefficients a, in float64,
+
+        readings = projection @ a + standard normal noise,
+
+    and the rows of `projection` are orthogonal, with squared lengths `strengths`.
+    """
+
+    subjects: list[int]
+    time: float
+    readings: Float[Tensor, "n r"]
+    projection: Float[Tensor, "r k"]
+    strengths: Float[Tensor, " r"]
+
+    def subset(self, chosen: set[int]) -> "Evidence":
+        rows = [row for row, subject in enumerate(self.subjects) if subject in chosen]
+        return replace(self, subjects=[self.subjects[row] for row in rows], readings=self.readings[rows])
+
+    def project(self, coefficients: Float[Tensor, "k m"]) -> Float[Tensor, "r m"]:
+        return (self.projection @ coefficients.to(self.projection)).double()
+
+
+def split(groups: Sequence[Evidence]) -> tuple[list[Evidence], list[Evidence]]:
+    """The subjects to fit on, and every third subject, who is held out."""
+    everyone = {subject for group in groups for subject in group.subjects}
+    held_out = set(sorted(everyone)[1::3])
+    return [group.subset(everyone - held_out) for group in groups], [group.subset(held_out) for group in groups]
+
+
+def weigh(
+    subjects: list[int], time: float, information: Tensor, prior: Tensor, centre: Tensor, estimates: Tensor, cut: float
+) -> Evidence:
+    """Takes a prior's pull out of the most probable displacements.
+
+    Args:
+        information: The Hessian `[k, k]` of the negative log likelihood.
+        prior: The variance `[k]` of the prior that was used, and `centre` its mean.
+        estimates: The most probable coefficients `[n, k]`.
+        cut: Directions whose signal-to-noise variance ratio is under this are left out.
+    """
+    strengths, directions = torch.linalg.eigh(information)
+    kept = strengths * (prior @ directions.square()) > cut
+    strengths, directions = strengths[kept], directions[:, kept]
+    root = strengths.sqrt()
+    readings = estimates @ directions * root + ((estimates - centre) / prior) @ directions / root
+    return Evidence(subjects, time, readings, (directions * root).T.float().contiguous(), strengths)

@@ -1,0 +1,70 @@
+"""Standard errors and intervals, for the amplitudes and for the map of displacement standard deviation."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from scipy.stats import chi2
+from torch import Tensor
+
+from ..dynamics.moments import MapLaw
+from .design import Freedom
+
+LEVEL = 0.95
+HIDDEN_SHARE = 0.1
+"""Where unconstrained profiles reach this share of their squared peak, the displacement has no upper limit."""
+
+
+@dataclass(frozen=True)
+class Variances:
+    """Fitted squared amplitudes with their sampling covariance. Those not `constrained` are zero in both.
+
+    `draws` is the number of independent Wiener endpoints behind each.
+    """
+
+    values: Float[Tensor, " q"]
+    covariance: Float[Tensor, "q q"]
+    constrained: Bool[Tensor, " q"]
+    draws: int
+
+    def amplitude_errors(self) -> tuple[Float[Tensor, " q"], Float[Tensor, "q 2"]]:
+        """Standard errors, as half the width of the 68% interval so that they stay finite at zero, and intervals."""
+        error = self.covariance.diagonal().sqrt()
+        narrow, wide = (root_interval(self.values, error, self.draws, level) for level in (0.6827, LEVEL))
+        wide[~self.constrained, 1] = torch.inf
+        return torch.where(self.constrained, narrow.diff()[:, 0] / 2, torch.inf), wide
+
+
+def root_interval(variance: Tensor, error: Tensor, draws: int, level: float = LEVEL) -> Tensor:
+    """Limits `[..., 2]` for the root of a variance that, with what obscures it, is chi-squared on `draws` degrees."""
+    factors = variance.new_tensor(draws / chi2.ppf([(1 + level) / 2, (1 - level) / 2], draws) - 1)
+    return (variance[..., None] + (error * (draws / 2) ** 0.5)[..., None] * factors).clamp_min(0).sqrt()
+
+
+def inverse(information: Tensor, free: Tensor) -> Tensor:
+    """The inverse of the `free` rows and columns, with zeros for the rest. Alike rows give large entries, not NaN."""
+    scale = free / information.diagonal().clamp_min(1e-100).sqrt()
+    eye = torch.eye(len(scale), dtype=scale.dtype, device=scale.device)
+    covariance: Tensor = torch.linalg.inv(information * scale * scale[:, None] + 1e-9 * eye) * scale * scale[:, None]
+    return covariance
+
+
+def displacement_maps(law: MapLaw, fitted: Variances, freedom: Freedom, time: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The covariance `[*grid, d, d]`, rms per axis `[*grid]` and its limits `[*grid, 2]`: physical, per unit time."""
+    grid, response, like = law.grid, law.response, law.response.drift
+    shares = freedom.exposure(time, fitted.values) / time
+    table = torch.tensordot(shares, freedom.table(fitted.values), 1).expand(1, -1, grid.dim).to(like)
+    physical = grid.scale**2 / time
+    covariance = law.covariance(table).movedim((0, 1), (-2, -1)) * physical
+    variance = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)
+
+    each = response.sensitivity[0].square().sum((2, 3)).flatten(2).double() / grid.dim
+    each = torch.kron(shares[:, None], each.flatten(0, 1) if freedom.anisotropic else each.sum(1))
+    error = ((fitted.covariance @ each) * each).sum(0).clamp_min(0).sqrt()
+    hidden = (each / each.amax(1, keepdim=True).clamp_min(1e-100))[~fitted.constrained].sum(0)
+    error, hidden = response.band.interpolate(
+        torch.stack([error.sqrt(), hidden]).view(2, *response.band.nodes).to(like)
+    )
+    limits = root_interval(variance, error.square() * physical, fitted.draws)
+    limits[..., 1][hidden > HIDDEN_SHARE] = torch.inf
+    return covariance, variance.sqrt(), limits

@@ -1,0 +1,107 @@
+"""Moves and resizes radial profiles to raise the likelihood, then merges and drops those that are left over."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from ..dynamics.flow import Model
+from ..noise.families import RadialNoise
+from .basis import Basis
+from .design import Design, Freedom, carried_design, still_columns
+from .evidence import Evidence
+from .likelihood import Likelihood
+
+ROUNDS = 5
+ITERATIONS = 80
+SAME_PLACE = 0.7
+"""In widths: closer profiles of a like width are one profile."""
+MINOR_SHARE = 0.03
+"""A profile with less of the variance at its own centre only mends the others' errors."""
+
+
+def learn_layout(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Collection[str]) -> RadialNoise:
+    """`learn` holds "centres", "width" or both. With both, each profile gets a width of its own."""
+    noise = model.noise
+    assert isinstance(noise, RadialNoise)
+    width = np.asarray(torch.as_tensor(noise.width).detach().cpu(), float)
+    centres = np.asarray(torch.as_tensor(noise.centres).detach().cpu(), float)
+    noise = replace(
+        noise, centres=centres, width=width * np.ones(len(centres)) if len(learn) == 2 else width, amplitudes=None
+    )
+    for done in range(ROUNDS):
+        moved = _improve(replace(model, noise=noise), groups, basis, learn)
+        noise = _tidied(moved) if "centres" in learn else moved
+        if done and len(noise.centres) == len(moved.centres):
+            break
+    return noise.with_amplitudes(None)
+
+
+def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Collection[str]) -> RadialNoise:
+    """What the drift adds to each column is held fixed while the profiles move."""
+    noise, freedom = model.noise, Freedom(basis.grid.dim)
+    assert isinstance(noise, RadialNoise)
+    design, _ = carried_design(model, basis, torch.tensor([model.time], dtype=torch.float64), freedom)
+    carried = design.stacked - still_columns(noise, basis)
+    likelihood = Likelihood(groups, design)
+    start, _ = likelihood.maximise(tolerance=1.0)
+    typical, roughness = start[:-2].mean().clamp_min(1e-12), likelihood.first_guess()[-2]
+    width, centres = (torch.as_tensor(x, dtype=start.dtype, device=start.device) for x in (noise.width, noise.centres))
+    unit = float(width.mean())
+
+    def unpack(x: Tensor) -> tuple[RadialNoise, Tensor]:
+        shifts, growth, amplitudes, nuisance = x.split([centres.numel(), width.numel(), len(centres), 2])
+        layout = replace(
+            noise, centres=centres + unit * shifts.view_as(centres), width=width * growth.view_as(width).exp()
+        )
+        return layout, torch.cat([typical * amplitudes.square(), nuisance.exp()])
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        x = torch.from_numpy(values).to(start).requires_grad_()
+        layout, parameters = unpack(x)
+        moved = Design(freedom, design.horizons, carried + still_columns(layout, basis))
+        value = Likelihood(groups, moved)(parameters) / likelihood.count
+        return value.item(), torch.autograd.grad(value, x)[0].cpu().numpy()
+
+    low, high = np.array(basis.bounds).T
+    shifts = (
+        np.stack([np.minimum(low - noise.centres, 0), np.maximum(high - noise.centres, 0)], -1).reshape(-1, 2) / unit
+    )
+    lengths = np.atleast_1d(noise.width) * noise.GAUSSIAN_WIDTH
+    growth = np.log(np.stack([np.minimum(0.8 * basis.pitch / lengths, 1), np.maximum(1 / lengths, 1)], -1))
+    nuisance = torch.stack([torch.maximum(start[-2], roughness), start[-1] + 0.1]).log().tolist()
+    bounds = [*shifts * ("centres" in learn), *growth * ("width" in learn), *[(0, None)] * len(centres)]
+    first = np.concatenate([np.zeros(len(shifts) + len(growth)), (start[:-2] / typical + 0.01).sqrt().cpu(), nuisance])
+    bounds += [(float(roughness.log()), nuisance[0] + 10), (-10, nuisance[1] + 10)]
+    best = minimize(
+        objective, first, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": ITERATIONS, "ftol": 1e-6}
+    )
+    layout, parameters = unpack(torch.from_numpy(best.x).to(start))
+    found = (x.cpu().numpy() for x in (layout.centres, layout.width, parameters[:-2].sqrt()))
+    return type(noise)(*found)
+
+
+def _tidied(noise: RadialNoise) -> RadialNoise:
+    centres, variances = noise.centres.copy(), noise.amplitudes**2 + 1e-30
+    widths = noise.width * np.ones(len(centres))
+    kept: list[int] = []
+    for i in np.argsort(-variances):
+        for j in kept:
+            near = np.linalg.norm(centres[i] - centres[j]) < SAME_PLACE * noise.GAUSSIAN_WIDTH * widths[j]
+            if near and 0.6 < widths[i] / widths[j] < 1 / 0.6:
+                share = variances[i] / (variances[i] + variances[j])
+                centres[j] += share * (centres[i] - centres[j])
+                widths[j] += share * (widths[i] - widths[j])
+                variances[j] += variances[i]
+                break
+        else:
+            kept.append(int(i))
+    kept.sort()
+    centres, widths, variances = centres[kept], widths[kept], variances[kept]
+    squared = np.linalg.norm(centres[:, None] - centres, axis=2) ** 2 / widths**2
+    local = noise.bump(torch.from_numpy(squared)).numpy() ** 2 * variances
+    used = (local.diagonal() >= MINOR_SHARE * local.sum(1)) & (variances >= MINOR_SHARE / 10 * variances.max())
+    return type(noise)(centres[used], widths[used] if np.ndim(noise.width) else noise.width)

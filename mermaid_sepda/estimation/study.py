@@ -1,0 +1,75 @@
+"""The checked inputs of a fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dynamics.flow import Model
+from ..dynamics.inputs import as_momentum, drift_of
+from ..errors import InputError
+from ..geometry.arrays import as_image, as_mask, as_tensor
+from ..geometry.grid import Grid
+from ..geometry.kernel import Kernel
+from ..noise.families import Noise, SinusoidalNoise
+from .cohort import Cohort
+
+LEAST_IMAGES = 3
+
+
+@dataclass(frozen=True)
+class Study:
+    """`images` came from one `template`, or from their own `baselines`, after `times`. None stands for unknown."""
+
+    grid: Grid
+    kernel: Kernel
+    images: Cohort
+    times: Tensor
+    template: Tensor | None
+    baselines: Cohort | None
+    momentum: Tensor | None
+    mask: Tensor | None
+
+    @property
+    def time(self) -> float:
+        """The mean interval."""
+        return float(self.times.mean())
+
+    def model(self, noise: Noise, momentum: Tensor | None) -> Model:
+        return Model(self.grid, self.kernel, noise, drift_of(momentum), self.images.like, self.time)
+
+    def drift_model(self, momentum: Tensor | None) -> Model:
+        """The system with a single, widest profile in place of the noise, to resolve the drift alone."""
+        return self.model(SinusoidalNoise(1), momentum)
+
+
+def read_study(
+    template: Any, images: Any, momentum: Any, spacing: Any, mask: Any, intervals: Any, kernel: Kernel
+) -> Study:
+    baselines, like = None, None
+    if intervals is not None:
+        if template is None:
+            raise InputError("With intervals, template must hold the subjects' baselines, one for each image.")
+        baselines = Cohort(template, "template", mask=mask)
+        like, template = baselines.like, None
+    elif template is not None:
+        like = template = as_image(template, "template").detach()
+    cohort = Cohort(images, "images", like, mask)
+    if len(cohort) < LEAST_IMAGES:
+        raise InputError(f"Too few images: a variance needs at least {LEAST_IMAGES}, and images holds {len(cohort)}.")
+    like = cohort.like
+    grid, times = Grid(like.shape, spacing), like.new_ones(len(cohort), dtype=torch.float64)
+    if baselines is not None:
+        if len(baselines) != len(cohort):
+            raise InputError(f"template holds {len(baselines)} baselines, but images holds {len(cohort)} follow-ups.")
+        times = as_tensor(intervals, "intervals", times, times.shape).detach()
+        if not (times > 0).all():
+            raise InputError(
+                f"intervals must be positive, but intervals[{int(times.argmin())}] is {float(times.min())}."
+            )
+    momentum = as_momentum(momentum, grid, like)
+    inside = None if mask is None else as_mask(mask, like, like.shape)
+    return Study(
+        grid, kernel, cohort, times, template, baselines, None if momentum is None else momentum.detach(), inside
+    )

@@ -1,0 +1,124 @@
+"""One level of the image pyramid, and the image model on it.
+
+A subject is its reference, moved by a smooth displacement, under a smooth gain and a constant offset:
+
+    image(x) = (1 + gain(x)) (reference(x + displacement(x)) - floor) + floor + offset + noise.
+
+A subject's parameters are the displacement's coefficients axis by axis, then the gain's, then the offset.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..geometry import separable
+from ..geometry.grid import mesh
+from ..geometry.spline import Spline
+from .basis import Basis, gram
+
+BLUR = 0.5
+"""In strides."""
+GAIN_KNOTS = {2: 6, 3: 4}
+
+
+class View:
+    """Every `strides`-th voxel of the basis's box, after a blur of `softness` times the usual."""
+
+    def __init__(self, basis: Basis, strides: Sequence[int], mask: Tensor | None, softness: float = 1.0) -> None:
+        grid, like = basis.grid, basis.like
+        self.basis, self.grid = basis, grid
+        voxels = [
+            np.arange(low + (high - low) % s // 2, high + 1.0, s)
+            for (low, high), s in zip(basis.box, strides, strict=True)
+        ]
+        axes = [x * h for x, h in zip(voxels, grid.step, strict=True)]
+        self.axes, self.points = axes, mesh(voxels, like)
+        widths = [softness * BLUR * max(s, 1.4) for s in strides]
+        blurs = [separable.gaussian_blur(n, np.arange(float(n)), w) for n, w in zip(grid.shape, widths, strict=True)]
+        self.blurs = separable.tensors(blurs, like)
+        self.reducers = separable.tensors([m[x.astype(int)] for m, x in zip(blurs, voxels, strict=True)], like)
+        self.mask = mask
+        self.coverage = None if mask is None else separable.apply(self.reducers, mask)
+        self.weight = like.new_ones(self.points.shape[1:]) if self.coverage is None else self.coverage.pow(8)
+        self.gain = Basis(grid, basis.box, [GAIN_KNOTS[grid.dim]] * grid.dim, like)
+        self.at, self.gain_at = basis.at(axes), self.gain.at(axes)
+        self.moving = grid.dim * len(basis)
+        self.size = self.moving + len(self.gain) + 1
+
+    def observe(self, images: Float[Tensor, "n *grid"]) -> Float[Tensor, "n *points"]:
+        """The images at the view's points. Nothing outside the mask reaches them."""
+        if self.mask is None or self.coverage is None:
+            return separable.apply(self.reducers, images)
+        return separable.apply(self.reducers, images * self.mask) / self.coverage.clamp_min(1e-3)
+
+    def displacement(self, parameters: Float[Tensor, "n size"]) -> Float[Tensor, "n d *points"]:
+        """In voxels."""
+        coefficients = parameters[:, : self.moving].unflatten(1, (self.grid.dim, -1))
+        return self.basis.evaluate(coefficients / coefficients.new_tensor(self.grid.step)[:, None], self.at)
+
+
+class Reference:
+    """One reference image for all subjects, or one for each, as a view sees it."""
+
+    def __init__(self, view: View, images: Float[Tensor, "g *grid"]) -> None:
+        self.view, dim = view, view.grid.dim
+        blurred = separable.apply(view.blurs, images)
+        self.floor = blurred.amin(tuple(range(1, dim + 1)), keepdim=True)
+        self.spline = Spline(blurred - self.floor, dim)
+        self.value, self.slope = self.spline.value_and_gradient(view.points.expand(len(images), *view.points.shape))
+
+    def residual(self, parameters: Tensor, observed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The model less the `observed` images, and its derivatives in the gain and in the displacement."""
+        view = self.view
+        value, slope = self.spline.value_and_gradient(view.displacement(parameters).add_(view.points))
+        gain = view.gain.evaluate(parameters[:, view.moving : -1], view.gain_at).add_(1)
+        offset = parameters[:, -1].view(-1, *[1] * view.grid.dim) + self.floor
+        return torch.addcmul(offset - observed, gain, value), value, slope.mul_(gain[:, None])
+
+    def misfit(self, parameters: Tensor, observed: Tensor) -> tuple[Float[Tensor, " n"], Float[Tensor, "n size"]]:
+        """Half the weighted sum of squared residuals, and its gradient."""
+        view = self.view
+        residual, value, slope = self.residual(parameters, observed)
+        weighted = residual if view.mask is None else residual * view.weight
+        moving = view.basis.adjoint(slope * weighted[:, None], view.at) / value.new_tensor(view.grid.step)[:, None]
+        gain = view.gain.adjoint(value * weighted, view.gain_at)
+        gradient = torch.cat([moving.flatten(1), gain, weighted.flatten(1).sum(1, keepdim=True)], 1)
+        return (weighted * residual).flatten(1).sum(1) / 2, gradient
+
+    def information(self) -> Float[Tensor, "g size size"]:
+        """The Gauss-Newton Hessian of `misfit` with no displacement, in float64."""
+        view = self.view
+        moving, gain = ([m.double() for m in at] for at in (view.at, view.gain_at))
+        slopes = view.grid.to_index(self.slope.double()).unbind(1)
+        channels = [(slope, view.basis.kept, moving) for slope in slopes]
+        channels.append((self.value.double(), view.gain.kept, gain))
+        channels.append((torch.ones_like(slopes[0]), view.gain.kept[:1], [torch.ones_like(m[:, :1]) for m in gain]))
+        edges = np.cumsum([0, *[len(kept) for _, kept, _ in channels]])
+        matrix = slopes[0].new_empty(len(self.value), view.size, view.size)
+        for i, (f, left, at_left) in enumerate(channels):
+            for j, (g, right, at_right) in enumerate(channels[: i + 1]):
+                block = gram(f * g * view.weight, at_left, at_right).index_select(1, left).index_select(2, right)
+                matrix[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
+                matrix[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
+        return matrix
+
+    def noise_sums(self, parameters: Tensor, observed: Tensor) -> Float[Tensor, "d+2"]:
+        """Sums for `noise_variance`. Each point counts by its squared slope, as it does for the displacement."""
+        residual, _, slope = self.residual(parameters, observed)
+        weight = (slope.square().sum(1) * self.view.weight).double()
+        sums = [weight.sum(), (weight * residual.square()).sum()]
+        for axis in range(1, residual.dim()):
+            size = residual.shape[axis] - 1
+            pairs = (weight.narrow(axis, 0, size) + weight.narrow(axis, 1, size)) / 2
+            sums.append((pairs * residual.diff(dim=axis).square()).sum())
+        return torch.stack(sums)
+
+
+def noise_variance(sums: Float[Tensor, "d+2"]) -> float:
+    """The variance of white noise that would mislead a smooth fit as much as these correlated residuals do."""
+    weight, squares, *differences = sums.clamp_min(1e-30).tolist()
+    correlations = np.clip(1 - np.array(differences) / (2 * squares), 0, 0.9)
+    return float(squares / weight * np.prod((correlations[:, None] ** np.arange(-8, 9) ** 2).sum(1)))
