@@ -9,32 +9,56 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this name as true; importing `typing` would cost more than the whole hook
 if TYPE_CHECKING:
+    from .dynamics.moments import Moments as Moments
+    from .dynamics.moments import moments as moments
+    from .dynamics.sampler import Draws as Draws
     from .dynamics.sampler import simulate as simulate
     from .errors import ConvergenceError as ConvergenceError
     from .errors import InputError as InputError
     from .errors import SepdaError as SepdaError
     from .estimation.estimate import estimate as estimate
+    from .estimation.fit import Fit as Fit
     from .geometry.kernel import GaussianKernel as GaussianKernel
-    from .noise import BSplineNoise as BSplineNoise
-    from .noise import GaussianNoise as GaussianNoise
-    from .noise import SinusoidalNoise as SinusoidalNoise
+    from .geometry.kernel import SobolevKernel as SobolevKernel
+    from .noise.families import BSplineNoise as BSplineNoise
+    from .noise.families import GaussianNoise as GaussianNoise
+    from .noise.families import SinusoidalNoise as SinusoidalNoise
+    from .noise.lattices import hexagonal_lattice as hexagonal_lattice
+    from .noise.lattices import square_lattice as square_lattice
+    from .plugin.examples import example_settings as example_settings
+    from .plugin.laplace_intake import posterior as posterior
     from .plugin.results import fitted_noise as fitted_noise
-    from .uncertainty.posterior import posterior as posterior
+    from .plugin.results import noise_fit as noise_fit
+    from .report.record import load_noise as load_noise
+    from .uncertainty.posterior import Posterior as Posterior
+    from .uncertainty.registration import Registration as Registration
     from .uncertainty.registration import register as register
 
 _HOMES = {
-    "BSplineNoise": "noise",
+    "Moments": "dynamics.moments",
+    "moments": "dynamics.moments",
+    "Draws": "dynamics.sampler",
+    "simulate": "dynamics.sampler",
     "ConvergenceError": "errors",
-    "GaussianKernel": "geometry.kernel",
-    "GaussianNoise": "noise",
     "InputError": "errors",
     "SepdaError": "errors",
-    "SinusoidalNoise": "noise",
     "estimate": "estimation.estimate",
+    "Fit": "estimation.fit",
+    "GaussianKernel": "geometry.kernel",
+    "SobolevKernel": "geometry.kernel",
+    "BSplineNoise": "noise.families",
+    "GaussianNoise": "noise.families",
+    "SinusoidalNoise": "noise.families",
+    "hexagonal_lattice": "noise.lattices",
+    "square_lattice": "noise.lattices",
+    "example_settings": "plugin.examples",
+    "posterior": "plugin.laplace_intake",
     "fitted_noise": "plugin.results",
-    "posterior": "uncertainty.posterior",
+    "noise_fit": "plugin.results",
+    "load_noise": "report.record",
+    "Posterior": "uncertainty.posterior",
+    "Registration": "uncertainty.registration",
     "register": "uncertainty.registration",
-    "simulate": "dynamics.sampler",
 }
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still report a misspelt name

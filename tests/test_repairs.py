@@ -121,6 +121,17 @@ def test_spatial_gaussian_smoother(dtype):
     torch.testing.assert_close(smoother.apply_smooth(field), field, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "adaptive, fixed", [("adaptive_gaussian", "gaussian"), ("adaptive_multiGaussian", "multiGaussian")]
+)
+def test_adaptive_smoothers_start_as_the_fixed_ones(adaptive, fixed):
+    from mermaid.smoother_factory import SmootherFactory
+
+    factory, field = SmootherFactory(np.array([SIZE, SIZE]), SPACING), torch.from_numpy(blobs(0.1, 0.2))
+    smoothed = [factory.create_smoother_by_name(name).smooth(field) for name in (adaptive, fixed)]
+    torch.testing.assert_close(*smoothed, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_infinities_are_clamped_to_a_finite_sum(dtype):
     from mermaid.utils import remove_infs_from_variable

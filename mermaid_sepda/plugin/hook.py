@@ -21,13 +21,12 @@ def _is_toolbox(folders: "Sequence[str] | None") -> bool:
 
 
 def _adapt(module: "ModuleType") -> None:
-    from .repairs import repair
+    from . import factory, repairs
 
-    repair(module)
+    repairs.repair(module)
+    factory.adapt(module)
     if module.__name__ == "mermaid.model_factory":
-        from .factory import install as add_models
-
-        add_models()
+        factory.install()
 
 
 def _users_own() -> "ModuleSpec | None":

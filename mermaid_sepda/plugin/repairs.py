@@ -108,6 +108,10 @@ def _fourier_extensions(module: Any) -> None:
     """The adaptive smoothers still call the FFT as torch 1.6 had it; the fixed smoothers' convolution is the same."""
     module.FourierGaussianConvolution._compute_convolution = staticmethod(module.fourier_convolution)
 
+    @_wraps(module, "fourier_single_gaussian_convolution")
+    def _(original: Any, field: torch.Tensor, filters: Any, sigma: torch.Tensor, *args: Any) -> Any:
+        return original(field, filters, sigma.reshape(1), *args)  # it is iterated over
+
 
 def _fileio(module: Any) -> None:
     """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse.

@@ -53,6 +53,11 @@ class Geometry:
         return self.basis / self.spacing
 
     @property
+    def world_axes(self) -> list[int]:
+        """Those of x, y and z that the image extends along: all but the one that a slice is perpendicular to."""
+        return [axis for axis in range(3) if abs(self.directions[axis]).max() > 1e-6]
+
+    @property
     def grid(self) -> Grid:
         return Grid(self.shape, self.spacing)
 
@@ -126,8 +131,11 @@ class Placement:
         """Points `[..., d]` from voxels of the common grid to voxels of the image's own."""
         return index @ self.matrix.T + self.offset
 
-    def inverse(self, index: Floats) -> Floats:
-        return (index - self.offset) @ np.linalg.inv(self.matrix).T
+    @property
+    def inverse(self) -> "Placement":
+        """How the common grid lies on the image's own."""
+        matrix = np.linalg.inv(self.matrix)
+        return Placement(self.common, self.own, matrix, -matrix @ self.offset)
 
     def overlap(self) -> float:
         """The shared volume, as a share of the smaller image."""
@@ -156,7 +164,7 @@ class Placement:
         spline = Spline(torch.from_numpy(ndimage.gaussian_filter(data, np.sqrt((shrink**2 - 1).clip(0)) / 2.355)))
         points = self(np.moveaxis(np.indices(self.common.shape, np.float32), 0, -1))
         values = spline(torch.from_numpy(np.ascontiguousarray(np.moveaxis(points, -1, 0), np.float32))[None])[0]
-        return np.asarray(values.numpy().clip(data.min(), data.max()))
+        return np.asarray(values.numpy())
 
     def _nearest(self, data: NDArray[Any], mode: str) -> NDArray[Any]:
         moved = ndimage.affine_transform(data, self.matrix, self.offset, self.common.shape, order=0, mode=mode)

@@ -49,9 +49,7 @@ def write_covariance(path: str | PathLike[str], covariance: ArrayLike, geometry:
 
 
 def covariance_files(path: Path, geometry: Geometry) -> dict[tuple[int, int], Path]:
-    """The file of each component, leaving out the axis that a slice is perpendicular to."""
-    suffix = suffix_of(path)
-    axes = np.flatnonzero(abs(geometry.directions).max(1) > 1e-6).tolist()
+    suffix, axes = suffix_of(path), geometry.world_axes
     stem = path.name.removesuffix(suffix)
     return {(i, j): path.with_name(f"{stem}_{'xyz'[i]}{'xyz'[j]}{suffix}") for i in axes for j in axes if i <= j}
 
