@@ -112,6 +112,11 @@ def _fourier_extensions(module: Any) -> None:
     def _(original: Any, field: torch.Tensor, filters: Any, sigma: torch.Tensor, *args: Any) -> Any:
         return original(field, filters, sigma.reshape(1), *args)  # it is iterated over
 
+    @_wraps(module.FourierMultiGaussianConvolution, "freeze_weight")
+    def _(original: Any, self: Any, weight: torch.Tensor) -> Any:
+        self.weights = weight  # it is read before it is set
+        return original(self, weight)
+
 
 def _fileio(module: Any) -> None:
     """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse.
