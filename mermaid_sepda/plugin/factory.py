@@ -6,7 +6,14 @@ from typing import Any
 
 from .repairs import _wraps
 
-MODELS: dict[str, tuple[str, str, str, bool, str]] = {}
+NOISE_MODELS = {
+    "sepda_moment": ("MomentNet", "stochastic EPDiff: fits noise fields to a cohort, or to its mean image"),
+    "sepda_moment_image": ("MomentImageNet", "stochastic EPDiff: the published moment equations on the pixel grid"),
+    "sepda_stochastic": ("StochasticNet", "stochastic EPDiff: draws seeded, differentiable paths"),
+}
+MODELS: dict[str, tuple[str, str, str, bool, str]] = {
+    **{name: ("noise_models", net, "NoiseLoss", False, about) for name, (net, about) in NOISE_MODELS.items()},
+}
 """By name: the module in this folder, its network and loss classes, whether it uses a map, and a description."""
 
 
@@ -24,6 +31,6 @@ def install() -> None:
 
 def adapt(module: ModuleType) -> None:
     """Teaches one of mermaid's modules about our models, just after it has run, if it needs to know."""
-    homes = {"mermaid.simple_interface": "interface"}
+    homes = {"mermaid.simple_interface": "interface", "mermaid.multiscale_optimizer": "optimizers"}
     if module.__name__ in homes:
         import_module(f".{homes[module.__name__]}", __package__).adapt(module)

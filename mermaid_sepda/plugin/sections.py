@@ -73,7 +73,7 @@ def read_sections(model: Mapping[str, Any], kinds: Mapping[str, type[Section]]) 
 
 
 def record_section(params: Any, name: str, section: Section) -> None:
-    """Puts `section` among the settings that mermaid's `ParameterDict` writes out, and not among those that it reads."""
+    """Puts `section` among the settings that a `ParameterDict` writes out, and not among those that it reads."""
     params.int[name] = section.model_dump(mode="json", exclude_none=True)
     fields = type(section).model_fields
     params.com[name] = {"__doc__": type(section).__doc__} | {key: fields[key].description for key in params.int[name]}

@@ -111,7 +111,7 @@ class MomentumSettings(Section):
 class EstimationSettings(Section):
     """How the noise is fitted."""
 
-    method: Literal["likelihood", "moments", "mean"] | None = Field(
+    method: Literal["likelihood", "mean", "variance"] | None = Field(
         None, description="the estimator; likelihood for several targets and mean for one, unless given"
     )
     warm_start: bool = Field(True, description="start mermaid's optimizer from the solution of our own solver")
@@ -122,7 +122,7 @@ class EstimationSettings(Section):
     )
     learn: list[Literal["centres", "width"]] = Field([], description="parts of the layout to fit too")
     anisotropic: bool = Field(False, description="fit one amplitude along each axis")
-    phases: int = Field(1, ge=1, le=16, description="fit one amplitude in each of this many spans of time")
+    phases: int = Field(1, ge=1, le=8, description="fit one amplitude in each of this many spans of time")
 
 
 class SamplingSettings(Section):

@@ -1,0 +1,75 @@
+"""The networks of `sepda_moment`, `sepda_moment_image` and `sepda_stochastic`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .cohort import Cohort, rescaled
+from .forward import MapMoments, Paths, PublishedMoments
+from .noise_loss import NoiseLoss as NoiseLoss
+from .noise_net import NoiseNet
+from .objectives import CohortLikelihood, Similarity
+
+
+class MomentNet(NoiseNet):
+    """Gives the mean image. With several targets it minimises their likelihood, in which that image has no part."""
+
+    FORWARD = MEAN = MapMoments
+    METHODS = ("likelihood", "mean")
+
+    drawn: tuple[list[Tensor], Tensor] | None = None
+
+    def forward(self, I: Tensor, variables_from_optimizer: Any = None) -> Tensor:  # noqa: E741
+        if variables_from_optimizer is None or not isinstance(self.objective, CohortLikelihood):
+            return self.draw(I)
+        # The image is only for show here, so it is drawn again when the amplitudes have changed visibly.
+        state = [I, self.m.detach().clone(), self.amplitudes.detach()]
+        old = self.drawn[0] if self.drawn else []
+        if not (old and all(map(torch.equal, old[:2], state)) and (old[2] - state[2]).norm() < 1e-3 * old[2].norm()):
+            with torch.no_grad():
+                self.drawn = state, self.draw(I)
+        assert self.drawn is not None
+        return self.drawn[1]
+
+
+class MomentImageNet(NoiseNet):
+    """Gives the mean image of the published equations."""
+
+    FORWARD = MEAN = PublishedMoments
+
+
+class StochasticNet(NoiseNet):
+    """Gives `sampling.count` random images `[count, channels, *grid]`: the same paths until it is reseeded."""
+
+    FORWARD, MEAN = Paths, MapMoments
+
+    control: Tensor | float = 0.0
+
+    def reseed(self, seed: int) -> None:
+        sampling = self.solver.sampling
+        self.solver.sampling = sampling.parse(sampling.model_dump() | {"seed": seed}, "sampling")
+        self.cohort, self.objective, self.control = None, None, 0.0
+
+    def _arranged(self, images: Tensor, sources: Tensor) -> Tensor:
+        if sources.shape[1] != 1:
+            raise InputError(f"sepda_stochastic takes images of one channel, not {sources.shape[1]}.")
+        return images.repeat(-(-len(sources) // len(images)), *[1] * self.grid.dim)[:, None]
+
+    def mean_image(self, images: Tensor) -> Tensor:
+        return images.mean(0, keepdim=True) + self.control
+
+    def prepare(self, cohort: Cohort, similarity: Similarity, given: Mapping[str, Any] | None = None) -> None:
+        """The sampling error of the paths' mean is measured at the start, and taken out from then on.
+
+        Left in, it would count as mismatch and favour weak noise.
+        """
+        if cohort is self.cohort:
+            return
+        super().prepare(cohort, similarity, given)
+        exact = self.MEAN(self.grid.shape, self.spacing, self.params, self.settings.sampling)
+        with torch.no_grad():
+            arguments = rescaled(cohort.source, self.grid.shape)[None].to(self.m), self.momentum, self.current_noise()
+            self.control = exact(*arguments) - self.solver(*arguments).mean(0)

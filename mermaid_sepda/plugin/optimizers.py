@@ -1,0 +1,167 @@
+"""What mermaid's optimizers do differently for the noise models. Every other model runs as before.
+
+A noise model sees the whole cohort even when it is optimised scale by scale or batch by batch. The run ends on the
+best parameters that it met, with the image and energies of those, and a non-finite energy is an error.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ConvergenceError
+from .factory import NOISE_MODELS
+from .repairs import _wraps
+
+_OUTER: ContextVar[Any] = ContextVar("outer_optimizer", default=None)
+"""The multi-scale, batch or consensus optimizer that is running."""
+
+
+def _is_ours(optimizer: Any) -> bool:
+    named = optimizer.params.ext.get("model", {}).get("registration_model", {}).get("type")
+    name = getattr(optimizer, "model_name", None) or named
+    return isinstance(name, str) and name in NOISE_MODELS
+
+
+class Descent:
+    """Stands in for the closure of one single-scale run, and remembers the last and the best point."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.evaluate = optimizer, optimizer._closure
+        self.parameters: list[Tensor] = list(optimizer.model.parameters())
+        self.last: list[Tensor] | None = None
+        self.best: list[Tensor] | None = None
+        self.least = math.inf
+        settings = optimizer.optimizer_instance.defaults
+        self.searching = settings.get("line_search_fn") == "backtracking"
+        if "line_search_fn" in settings:
+            optimizer.clip_shared_gradient = False  # L-BFGS would learn a false curvature from clipped gradients
+
+    def __call__(self) -> Tensor:
+        """The energy, with its gradient in the parameters. `lbfgs_ls` asks three times at each point."""
+        energy: Tensor = self.optimizer.rec_energy
+        if self.last is not None and all(map(torch.equal, self.parameters, self.last)):
+            return energy
+        self.last = None
+        try:
+            energy = self._checked()
+        except ConvergenceError:
+            if self.best is None or not self.searching:
+                raise
+            return torch.full_like(energy, math.inf)  # the line search will try a shorter step
+        self.last = [p.detach().clone() for p in self.parameters]
+        if energy.item() < self.least:
+            self.best, self.least = self.last, energy.item()
+        return energy
+
+    def _checked(self) -> Tensor:
+        if all(p.isfinite().all() for p in self.parameters):
+            energy: Tensor = self.evaluate()
+            if energy.isfinite().all() and all(p.grad is None or p.grad.isfinite().all() for p in self.parameters):
+                return energy
+        raise ConvergenceError("The energy became NaN or infinite: lower the learning rate, or use lbfgs_ls.")
+
+    def finish(self) -> None:
+        """Weighs the last update too, and leaves the model at the best point."""
+        self()
+        assert self.best is not None
+        with torch.no_grad():
+            for parameter, value in zip(self.parameters, self.best, strict=True):
+                parameter.copy_(value)
+        self()
+
+
+@contextmanager
+def _descending(optimizer: Any) -> Iterator[Descent]:
+    descent = optimizer._closure = Descent(optimizer)
+    try:
+        yield descent
+    finally:
+        del optimizer._closure
+
+
+def _adapt_single_scale(module: Any) -> None:
+    single = module.SingleScaleRegistrationOptimizer
+
+    @_wraps(single, "set_model")
+    def _(original: Any, self: Any, modelName: str) -> None:
+        if modelName in NOISE_MODELS:
+            _use_images(self)
+            self.mf.sz_sim = self.mf.sz_model = self.sz
+            self.mf.spacing_sim = self.mf.spacing_model = self.spacing
+        original(self, modelName)
+
+    @_wraps(single, "optimize")
+    def _(original: Any, self: Any) -> None:
+        if not _is_ours(self):
+            original(self)
+            return
+        from .cohort import Cohort
+
+        self.sepda_finished, outer = False, _OUTER.get() or self
+        self._set_all_still_missing_parameters()
+        if self.delayed_model_parameters_still_to_be_set:
+            self.set_model_parameters(self.delayed_model_parameters)
+        if self.delayed_model_state_dict_still_to_be_set:
+            self.set_model_state_dict(self.delayed_model_state_dict)
+        cohort = self.model.cohort if outer is self else outer.sepda_cohort
+        if cohort is None or cohort.given[0] is not outer.ISource or cohort.given[1] is not outer.ITarget:
+            cohort = outer.sepda_cohort = Cohort(outer.ISource, outer.ITarget, outer.spacing, outer.params)
+        self.model.prepare(cohort, self.criterion.similarity, getattr(outer, "sepda_parameters", None))
+        with _descending(self) as descent:
+            original(self)
+            descent.finish()
+        self.sepda_finished = True
+
+    @_wraps(single, "set_model_state_dict")
+    def _(original: Any, self: Any, sd: Any) -> None:
+        if self.optimizer_has_been_initialized and _is_ours(self):
+            self.model.set_registration_parameters(sd, self.sz, self.spacing)
+            self.delayed_model_state_dict_still_to_be_set = False
+        else:
+            original(self, sd)
+
+
+def _use_images(optimizer: Any) -> None:
+    """The noise models give images, not maps, whatever mermaid's default or a script written for maps says."""
+    optimizer.useMap = optimizer.compute_inverse_map = optimizer.compute_similarity_measure_at_low_res = False
+    optimizer.mapLowResFactor = None
+    optimizer.params["model"]["deformation"]["use_map"] = False
+
+
+def adapt(module: Any) -> None:
+    _adapt_single_scale(module)
+    multi_scale = module.MultiScaleRegistrationOptimizer
+    batch, consensus = module.SingleScaleBatchRegistrationOptimizer, module.SingleScaleConsensusRegistrationOptimizer
+
+    def optimize(original: Any, self: Any) -> None:
+        if _is_ours(self):
+            _use_images(self)
+            self.sepda_cohort = None
+        token = _OUTER.set(self)
+        try:
+            original(self)
+        finally:
+            _OUTER.reset(token)
+
+    def set_model_parameters(original: Any, self: Any, p: Any) -> None:
+        if _is_ours(self):
+            self.sepda_parameters = p
+        else:
+            original(self, p)
+
+    def create_for_batch(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = original(self, *args, **kwargs)
+        if _is_ours(self):
+            inner.model.share_momentum()
+        return inner
+
+    for outer in (multi_scale, batch, consensus):
+        _wraps(outer, "optimize")(optimize)
+        _wraps(outer, "set_model_parameters")(set_model_parameters)
+    for outer in (batch, consensus):
+        _wraps(outer, "_create_single_scale_optimizer")(create_for_batch)

@@ -1,0 +1,36 @@
+"""Takes the fitted noise out of a finished mermaid registration."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError
+from ..noise.families import Noise
+from .factory import NOISE_MODELS
+
+if TYPE_CHECKING:
+    from ..estimation.fit import Fit
+    from .noise_net import NoiseNet
+
+
+def fitted_noise(pair: Any) -> Noise:
+    """The noise, with its amplitudes, on which a `RegisterImagePair` or one of mermaid's optimizers ended."""
+    return _model(pair).current_noise()
+
+
+def noise_fit(pair: Any) -> "Fit":
+    """What `estimate` returns for the cohort of a finished `sepda_moment` run: error bars, maps and diagnostics."""
+    fit = _model(pair).start.fit
+    if fit is None:
+        raise InputError("Error bars need sepda_moment, at least 3 targets, and the likelihood or a warm start.")
+    return fit
+
+
+def _model(pair: Any) -> "NoiseNet":
+    holder = pair
+    for name in ("opt", "optimizer", "ssOpt"):
+        inner = getattr(holder, name, None)
+        if inner is not None and not isinstance(inner, type):  # an optimizer's own `optimizer` is a torch class
+            holder = inner
+    if not getattr(holder, "sepda_finished", False):
+        raise InputError(f"This is not a finished mermaid registration with one of {', '.join(NOISE_MODELS)}.")
+    model: NoiseNet = holder.model
+    return model

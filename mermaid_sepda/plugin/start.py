@@ -1,0 +1,148 @@
+"""Solves a cohort with the core's own methods, once, to give mermaid's optimizer its starting point."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..estimation.estimate import estimate
+from ..estimation.fit import Fit
+from ..estimation.study import LEAST_IMAGES
+from ..geometry.arrays import as_mask, as_tensor
+from ..geometry.grid import Grid
+from ..noise.families import Noise
+from ..uncertainty.registration import register
+from .blur import match_blur
+from .cohort import Cohort, read_array
+from .forward import Forward
+from .sections import ROOT
+from .settings import Settings
+
+FIRST_AMPLITUDE = 0.1
+"""Unless amplitudes are given, the noise starts by moving points this share of the narrowest profile's width."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """Fields are at full resolution, and the momentum is in the core's units."""
+
+    method: str
+    noise: Noise
+    momentum: Tensor
+    mask: Tensor | None
+    fit: Fit | None
+    """What `estimate` found, if it was called."""
+
+
+def with_first_amplitudes(noise: Noise, grid: Grid) -> Noise:
+    """`noise` with an amplitude for every profile."""
+    like = torch.empty(0)
+    if noise.amplitudes is None:
+        peak = noise.profiles(grid, grid.cells([16] * grid.dim), like).square().sum(0).max().sqrt().clamp_min(0.5)
+        noise = noise.with_amplitudes(FIRST_AMPLITUDE * noise.lengths(grid).min() / peak.item())
+    return noise if noise.amplitudes.ndim else noise.with_amplitudes(noise.table(like, grid.dim)[0, :, 0].numpy())
+
+
+def as_drift(momentum: Any, name: str, grid: Grid, like: Tensor) -> Tensor:
+    """A momentum `[d, *grid]` or `[1, d, *grid]` in the units of mermaid's spacing, as the core takes it."""
+    given = as_tensor(momentum, name, like).detach()
+    single = given[0] if given.dim() == grid.dim + 2 and len(given) == 1 else given
+    return as_tensor(single, name, like, (grid.dim, *grid.shape)) / grid.scale
+
+
+def read_mask(settings: Settings, cohort: Cohort) -> Tensor | None:
+    if (path := settings.estimation.mask) is None:
+        return None
+    from .image_io import read_image
+
+    is_array = path.lower().endswith((".npy", ".npz"))
+    values = read_array(path, "mask", f"{ROOT}.estimation.mask") if is_array else read_image(path).data
+    return as_mask(values, cohort.source, cohort.grid.shape)
+
+
+def choose_method(settings: Settings, cohort: Cohort, methods: tuple[str, ...]) -> str:
+    """The estimator, out of the model's `methods`, that the settings name or the cohort calls for."""
+    options, where = settings.estimation, f"Setting {ROOT}.estimation"
+    method = options.method or ("mean" if len(cohort.targets) == 1 else methods[0])
+    if method not in methods:
+        raise InputError(f'{where}.method: the valid choices for this model are {", ".join(methods)}, not "{method}".')
+    if method == "likelihood":
+        if options.template == "estimate" and (options.intervals or cohort.paired):
+            raise InputError(f'{where}.template: "estimate" does not go with a source for each target.')
+        return method
+    advice = 'that needs sepda_moment with several targets and method "likelihood".'
+    if cohort.paired:
+        raise InputError(f"The sources differ from each other: {advice}")
+    for key, default in (("intervals", None), ("template", "source"), ("phases", 1), ("learn", [])):
+        if getattr(options, key) != default:
+            raise InputError(f"{where}.{key}: {advice}")
+    return method
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a start is found for. `forward` gives the mean image at full resolution; `momentum` is None if not given."""
+
+    settings: Settings
+    cohort: Cohort
+    methods: tuple[str, ...]
+    forward: Forward
+    noise: Noise
+    momentum: Tensor | None
+    correlate: bool
+    """Whether the similarity measure is blind to gain and offset."""
+
+    def solve(self) -> Start:
+        settings, cohort, options = self.settings, self.cohort, self.settings.estimation
+        method, mask = choose_method(settings, cohort, self.methods), read_mask(settings, cohort)
+        still = cohort.source.new_zeros(cohort.grid.dim, *cohort.grid.shape)
+        noise, momentum = self.noise, still if self.momentum is None else self.momentum
+        if options.anisotropic:
+            noise = noise.with_amplitudes(noise.table(still, cohort.grid.dim)[0])
+        known = settings.momentum.freeze or (method == "mean" and self.momentum is not None)
+        several = "likelihood" in self.methods and len(cohort.targets) >= LEAST_IMAGES
+        if method == "likelihood" or (several and options.warm_start):
+            fit = self._estimate(method, momentum if known else None, mask)
+            return Start(method, self._start_from(fit), torch.as_tensor(fit.momentum).to(still), mask, fit)
+        if options.warm_start:
+            source, target, grid = cohort.source, cohort.mean, cohort.grid
+            if not known:
+                match = register(source, target, grid.spacing, mask, kernel=self.forward.kernel, affine=False)
+                momentum = torch.as_tensor(match.momentum)
+            noise = match_blur(
+                lambda trial: self.forward(source[None], momentum, trial)[0], noise, target, grid, mask, self.correlate
+            )
+        return Start(method, noise, momentum, mask, None)
+
+    def _start_from(self, fit: Fit) -> Noise:
+        if self.settings.estimation.warm_start:
+            return fit.noise
+        grid, shape = self.cohort.grid, fit.noise.amplitudes.shape
+        given = None if self.settings.noise.automatic else self.noise.amplitudes
+        table = with_first_amplitudes(fit.noise.with_amplitudes(given), grid).table(torch.empty(0), grid.dim)
+        table = table if self.settings.estimation.anisotropic else table[..., :1]
+        return fit.noise.with_amplitudes(table[:1].expand(self.settings.estimation.phases, -1, -1).reshape(shape))
+
+    def _estimate(self, method: str, momentum: Tensor | None, mask: Tensor | None) -> Fit:
+        """`estimate` as the settings describe it. On the CPU the result holds NumPy arrays."""
+        cohort, options, count = self.cohort, self.settings.estimation, len(self.cohort.targets)
+
+        def plain(images: Any) -> Any:
+            if not cohort.source.is_cpu:
+                return images
+            return images.float().numpy() if isinstance(images, Tensor) else (image.numpy() for image in images)
+
+        intervals = options.intervals or ([1.0] * count if cohort.paired else None)
+        if intervals is None:
+            template = None if options.template == "estimate" else plain(cohort.source)
+        elif len(intervals) != count:
+            raise InputError(f"Setting {ROOT}.estimation.intervals: there are {len(intervals)} for {count} targets.")
+        else:
+            template = plain(cohort.sources if cohort.paired else cohort.source.expand(count, *cohort.grid.shape))
+        noise = None if self.settings.noise.automatic else self.noise
+        chosen: dict[str, Any] = options.model_dump(include={"learn", "anisotropic", "phases"})
+        chosen |= {"intervals": intervals, "method": method, "loss": "ncc" if self.correlate else "ssd"}
+        targets, kernel = plain(cohort.targets), self.forward.kernel
+        return estimate(template, targets, noise, momentum, cohort.grid.spacing, mask, kernel=kernel, **chosen)
