@@ -128,7 +128,12 @@ def test_adaptive_smoothers_start_as_the_fixed_ones(adaptive, fixed):
     from mermaid.smoother_factory import SmootherFactory
 
     factory, field = SmootherFactory(np.array([SIZE, SIZE]), SPACING), torch.from_numpy(blobs(0.1, 0.2))
-    smoothed = [factory.create_smoother_by_name(name).smooth(field) for name in (adaptive, fixed)]
+    params = settings()
+    params["smoother"]["multi_gaussian_stds"], params["smoother"]["multi_gaussian_weights"] = [0.05, 0.2], [0.3, 0.7]
+    smoothed = []
+    for params["smoother"]["type"] in (fixed, adaptive):
+        smoothed.append(factory.create_smoother(params).smooth(field))
+        params["smoother"]["gaussian_std"] = [0.15]
     torch.testing.assert_close(*smoothed, atol=1e-4, rtol=0)
 
 

@@ -1,0 +1,5 @@
+"""`python -m mermaid_sepda` is `sepda`."""
+
+from .cli.main import main
+
+main()

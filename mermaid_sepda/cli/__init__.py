@@ -1,0 +1,1 @@
+"""The `sepda` command: files in, the core, files out."""

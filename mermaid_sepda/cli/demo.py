@@ -1,0 +1,82 @@
+"""`sepda demo`: a cohort with known noise, fitted by mermaid's own optimizer with the model `sepda_moment`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dynamics.sampler import simulate
+from ..errors import InputError
+from ..geometry.grid import Grid
+from ..noise.covariance import field_covariance
+from ..noise.families import GaussianNoise
+from ..noise.lattices import hexagonal_lattice
+from ..plugin.image_io import Cohort, read_image, write_image, write_vectors
+from ..plugin.pairing import fit_in_mermaid
+from ..report.figures import foreground, plot_maps
+from ..report.fit import profile_columns
+from ..report.folder import ResultFolder
+from ..report.record import describe, plain
+from ..report.tables import aligned
+from ..uncertainty.registration import register
+from .console import finish
+from .options import described
+
+SLICE = Path(__file__).parents[1] / "data/mni152_slice.nrrd"
+PITCH = {2: 0.17, 3: 0.25}
+MAX_VOXELS = 2**28  # in the whole cohort, which mermaid holds in memory
+
+
+def true_noise(anatomy: NDArray[np.bool_], grid: Grid) -> GaussianNoise:
+    """A lattice over the anatomy, with amplitudes that rise along the first axis and ripple along the last."""
+    centres = hexagonal_lattice(PITCH[grid.dim], grid.extent)
+    inside = anatomy[tuple((centres / grid.step).round().astype(int).T)]
+    centres = centres[inside] if inside.sum() >= 3 else centres
+    amplitudes = 0.008 + 0.008 * centres[:, 0] + 0.003 * np.sin(9 * centres[:, -1])
+    return GaussianNoise(centres, PITCH[grid.dim] / 2, amplitudes)
+
+
+def run(folder: ResultFolder, source_file: Path | None, target_file: Path | None, count: int, seed: int) -> None:
+    source = read_image(source_file or SLICE)
+    others = Cohort([target_file or source_file or SLICE], source)
+    geometry, grid, template = source.geometry, source.geometry.grid, source.data
+    if count * template.size > MAX_VOXELS:
+        raise InputError(f"{count} images of {described(geometry)} are too many for the demo: lower --count.")
+    momentum: Any = None
+    if target_file is not None:
+        momentum = register(template, others[0], grid.spacing, affine=False).momentum
+        write_vectors(folder.image("momentum"), momentum, geometry)
+    anatomy = foreground(template)
+    truth = true_noise(anatomy, grid)
+
+    started = time.perf_counter()
+    images = simulate(template, truth, momentum, grid.spacing, count, seed).images
+    simulated = time.perf_counter()
+    fit = fit_in_mermaid(template, images, truth.with_amplitudes(None), momentum, grid)
+    seconds = simulated - started, time.perf_counter() - simulated
+
+    unit, true, fitted = geometry.unit, truth.amplitudes * grid.scale, plain(fit.noise.amplitudes) * grid.scale
+    table = profile_columns(truth, geometry) | {f"true_{unit}": true, f"fitted_{unit}": fitted}
+    table[f"standard_error_{unit}"] = plain(fit.standard_errors) * grid.scale
+    folder.add_table("amplitudes.csv", table)
+    noises = {"True noise": truth, "Fitted noise": fit.noise}
+    fields = {name: field_covariance(noise, grid)[..., 0, 0].sqrt().numpy() for name, noise in noises.items()}
+    caption = "The strength of the noise fields that made the cohort, and of those fitted to it."
+    folder.add_figure("fields.png", plot_maps(fields, geometry, f"noise SD ({unit})", template, anatomy), caption)
+    examples = {"template": template, "subject 0": plain(images[0]), "subject 1": plain(images[1])}
+    figure = plot_maps(examples, geometry, "intensity", colours="gray")
+    folder.add_figure("samples.png", figure, "The template and the first two simulated subjects.")
+    write_image(folder.image("template"), template, geometry)
+
+    error = float(np.linalg.norm(fitted - true) / np.linalg.norm(true))
+    summary = {
+        "Simulated": f"{count} images of {described(geometry)} in {seconds[0]:.1f} s",
+        "Fitted": f"{len(true)} amplitudes through sepda_moment in {seconds[1]:.1f} s, with mermaid's start-up",
+        "Relative error": f"{error:.3f}",
+    }
+    inputs, figures = {"source": source_file, "target": target_file}, {"relative_error": error}
+    print(aligned(table), end="\n\n")
+    record = describe("demo", geometry, fit.noise, inputs, seed=seed, count=count, figures=figures)
+    finish(folder, record, "Noise recovered from a simulated cohort", summary)

@@ -1,0 +1,30 @@
+"""Runs `sepda_moment` as a mermaid script would, for the demo."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..estimation.fit import Fit
+from ..geometry.grid import Grid
+from ..noise.families import Noise
+from .quiet import quiet
+from .results import fitted_noise, noise_fit
+from .settings import NoiseSettings
+
+
+def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid) -> Fit:
+    """The amplitudes of `layout` on which mermaid's optimizer ends, with the drift known."""
+    with quiet():
+        from mermaid.module_parameters import ParameterDict
+        from mermaid.simple_interface import RegisterImagePair
+
+        noise = NoiseSettings.describing(layout).model_dump(exclude_none=True)
+        params, pair = ParameterDict(), RegisterImagePair()
+        params.ext = {"model": {"registration_model": {"noise": noise, "momentum": {"freeze": True}}}}
+        if momentum is not None:
+            pair.set_model_parameters({"m": torch.from_numpy(momentum)[None]})
+        source, targets = template[None, None], images[:, None]
+        pair.register_images(source, targets, np.array(grid.step), "sepda_moment", params=params, visualize_step=None)
+        return replace(noise_fit(pair), noise=fitted_noise(pair))

@@ -1,0 +1,1 @@
+"""Results as people and other programs read them: records, tables, figures and a page."""

@@ -1,0 +1,104 @@
+"""Maps over anatomy, and the plots that go with a noise fit. Figures are made without pyplot, so no window opens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from scipy import ndimage
+from scipy.optimize import linear_sum_assignment
+
+from ..plugin.image_io import Geometry
+
+SIDES = ("RL", "AP", "IS")  # the two ends of the world's x, y and z
+PANEL = 3.4  # inches
+
+
+def foreground(image: NDArray[Any], mask: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
+    """The anatomy, over which maps are shown and summarised: all that is not dark background around it."""
+    inside = np.ones(image.shape, bool) if mask is None else mask
+    heights = image - np.quantile(image[inside], 0.01)
+    level = np.square(heights[inside]).sum() / heights[inside].sum()
+    return np.asarray(ndimage.binary_fill_holes(heights > 0.15 * level) & inside)
+
+
+def planes(array: NDArray[Any], geometry: Geometry) -> list[tuple[NDArray[Any], float, str]]:
+    """The slice, or three middle planes, turned as radiologists view them: pixels, aspect ratio and a caption."""
+    axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)
+    downward = geometry.directions[world, axes] * np.where(world == 2, -1, 1)
+    order = np.argsort(-world)
+    array = np.flip(array, np.flatnonzero(downward < 0).tolist()).transpose(order)
+    spacing, world = geometry.spacing[order], world[order]
+    views = []
+    for rows, columns in [(0, 1)] if array.ndim == 2 else [(1, 2), (0, 2), (0, 1)]:
+        middle = tuple(slice(None) if i in (rows, columns) else n // 2 for i, n in enumerate(array.shape))
+        caption = " \u2194 ".join(SIDES[world[columns]]) if len(geometry.size) == 3 and geometry.unit == "mm" else ""
+        views.append((array[middle], float(spacing[rows] / spacing[columns]), caption))
+    return views
+
+
+def plot_maps(
+    maps: Mapping[str, NDArray[Any]],
+    geometry: Geometry,
+    label: str,
+    anatomy: NDArray[Any] | None = None,
+    region: NDArray[np.bool_] | None = None,
+    colours: str = "viridis",
+) -> Figure:
+    """Scalar maps side by side on one colour scale; within `region` only, and over `anatomy` if it is given."""
+    count = 1 if len(geometry.shape) == 2 else 3
+    layout = (1, len(maps)) if count == 1 else (len(maps), 3)
+    side = PANEL * (1.6 if layout == (1, 1) else 1)
+    figure = Figure((side * layout[1] + 1, side * layout[0] + 0.3), layout="compressed")
+    panels = figure.subplots(*layout, squeeze=False).reshape(len(maps), count)
+    shown = np.ones(geometry.shape, bool) if region is None else region
+    values = np.concatenate([field[shown] for field in maps.values()])
+    box = ndimage.find_objects(shown.astype(np.uint8))[0]
+    margin = 2 + max(part.stop - part.start for part in box) // 12
+    box = tuple(slice(max(0, part.start - margin), part.stop + margin) for part in box)
+    low, high = min(0, float(values.min())), float(np.quantile(values[values >= values.mean()], 0.998))
+    for row, (title, field) in zip(panels, maps.items(), strict=True):
+        for i, (pixels, aspect, caption) in enumerate(planes(np.where(shown, field, np.nan)[box], geometry)):
+            if anatomy is not None:
+                row[i].imshow(planes(anatomy[box], geometry)[i][0], "gray", aspect=aspect)
+            opacity = 1 if anatomy is None else 0.7
+            image = row[i].imshow(pixels, colours, aspect=aspect, vmin=low, vmax=high, alpha=opacity)
+            row[i].set(xticks=[], yticks=[], xlabel=caption)
+        row[count // 2].set_title(title, parse_math=False)
+    figure.colorbar(image, ax=panels.ravel().tolist(), label=label)
+    return figure
+
+
+def plot_amplitudes(
+    amplitudes: NDArray[Any], intervals: NDArray[Any], constrained: NDArray[np.bool_], unit: str
+) -> Figure:
+    """Each amplitude with its interval `[n, 2]`. Those that the images do not constrain are marked along the top."""
+    figure = Figure((8, 3), layout="constrained")
+    axes, index = figure.subplots(), np.arange(len(amplitudes))
+    axes.vlines(index[constrained], *intervals[constrained].T, label="95% interval", linewidth=1)
+    axes.plot(index[constrained], amplitudes[constrained], "k.", label="fitted")
+    if not constrained.all():
+        top = axes.get_xaxis_transform()
+        free = index[~constrained]
+        axes.plot(free, np.full(len(free), 0.97), "x", color="0.6", transform=top, label="not constrained")
+    axes.set(xlabel="row of amplitudes.csv", ylabel=f"amplitude ({unit})", ylim=(0, None))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def plot_atypicality(names: Sequence[str], scores: NDArray[Any], named: int = 3) -> Figure:
+    """The subjects in rising order of their score, the last few by name."""
+    figure = Figure((8, 3), layout="constrained")
+    axes, order = figure.subplots(), np.argsort(scores)
+    axes.plot(scores[order], "k.")
+    for place, i in enumerate(order[::-1][:named]):
+        position = (0.7, 0.92 - 0.1 * place)
+        options: dict[str, Any] = {
+            "ha": "right",
+            "parse_math": False,
+            "arrowprops": {"arrowstyle": "-", "color": "0.7", "relpos": (1, 0.5)},
+        }
+        axes.annotate(names[i], (len(order) - 1 - place, scores[i]), position, textcoords="axes fraction", **options)
+    axes.set(xlabel="subjects, sorted", ylabel="atypicality")
+    return figure

@@ -1,0 +1,148 @@
+"""`result.json`: what a command did and found. Its noise is in world coordinates and loads back onto any grid."""
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+import torch
+from pydantic import Field, FiniteFloat
+
+from .. import __version__
+from ..errors import InputError
+from ..noise.families import BSplineNoise, GaussianNoise, Noise, RadialNoise, SinusoidalNoise
+from ..plugin.image_io import Geometry
+
+RECORD = "result.json"
+FORMAT = "mermaid_sepda"
+VERSION = 1
+FAMILIES: dict[str, Any] = {"gaussian": GaussianNoise, "bspline": BSplineNoise, "sinusoidal": SinusoidalNoise}
+
+Point = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
+
+
+class _Strict(pydantic.BaseModel, extra="forbid"):
+    pass
+
+
+class StoredGeometry(_Strict):
+    size: list[pydantic.PositiveInt]
+    origin: Point
+    steps: list[Point]
+    placed: bool
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> "StoredGeometry":
+        steps = geometry.steps.T.tolist()
+        return cls(size=list(geometry.size), origin=geometry.origin.tolist(), steps=steps, placed=geometry.placed)
+
+    def restored(self) -> Geometry:
+        return Geometry(tuple(self.size), np.array(self.origin), np.array(self.steps).T, self.placed)
+
+
+class StoredNoise(_Strict):
+    type: Literal["gaussian", "bspline", "sinusoidal"]
+    centres: list[Point] | None = None
+    width: FiniteFloat | list[FiniteFloat] | None = None
+    order: int | None = None
+    amplitudes: list[FiniteFloat] | list[list[FiniteFloat]] | list[list[list[FiniteFloat]]]
+    duration: FiniteFloat = 1.0
+
+    @classmethod
+    def of(cls, noise: Noise, geometry: Geometry) -> "StoredNoise":
+        grid = geometry.grid
+        amplitudes = plain(noise.amplitudes)
+        amplitudes = amplitudes if amplitudes.ndim else np.full(noise.count(grid.dim), amplitudes)
+        family: Any = next(name for name, kind in FAMILIES.items() if isinstance(noise, kind))
+        stored = cls(type=family, amplitudes=(amplitudes * grid.scale).tolist(), duration=noise.duration)
+        if isinstance(noise, RadialNoise):
+            stored.centres = geometry.to_world(plain(noise.centres) / grid.step).tolist()
+            stored.width = (plain(noise.width) * grid.scale).tolist()
+        elif isinstance(noise, SinusoidalNoise):
+            stored.order = int(noise.order)
+        return stored
+
+    def restored(self, fitted_on: Geometry, geometry: Geometry) -> Noise:
+        grid = geometry.grid
+        if len(fitted_on.shape) != grid.dim:
+            raise InputError(f"its noise is {len(fitted_on.shape)}D, but the image is {grid.dim}D.")
+        amplitudes = np.array(self.amplitudes) / grid.scale
+        if self.type == "sinusoidal":
+            corners = [g.to_world(np.diag(np.array(g.shape) - 1.0)) for g in (fitted_on, geometry)]
+            if not np.allclose(corners[0], corners[1], atol=geometry.spacing.max()):
+                raise InputError("sinusoidal noise belongs to the field of view and axes that it was fitted on.")
+            return SinusoidalNoise(self.order or 0, amplitudes, self.duration)
+        if self.centres is None or self.width is None:
+            raise InputError(f"{self.type} noise needs centres and width.")
+        if amplitudes.ndim > 1 and amplitudes.shape[-1] > 1:
+            cosines = abs(geometry.directions.T @ fitted_on.directions)
+            if cosines.max(1).min() < 0.999:
+                raise InputError("its amplitudes differ by axis, and this image's axes are turned against those.")
+            amplitudes = amplitudes[..., cosines.argmax(1)]
+        centres = geometry.to_index(np.array(self.centres)) * grid.step
+        noise: Noise = FAMILIES[self.type](centres, np.array(self.width) / grid.scale, amplitudes, self.duration)
+        if (
+            np.linalg.norm(centres - centres.clip(0, grid.extent), axis=1) > 4 * np.array(self.width) / grid.scale
+        ).all():
+            raise InputError("its noise lies outside this image, by their world coordinates.")
+        return noise
+
+
+def plain(value: Any) -> Any:
+    """A tensor, array or number as a float64 array."""
+    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value, np.float64)
+
+
+def describe(
+    command: str, geometry: Geometry, noise: Noise | None, inputs: Mapping[str, Path | None], **entries: Any
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "command": command,
+        "versions": {FORMAT: __version__, **{name: version(name) for name in ("torch", "numpy")}},
+        "unit": geometry.unit,
+        "inputs": {name: str(path) for name, path in inputs.items() if path is not None},
+        **entries,
+        "geometry": StoredGeometry.of(geometry).model_dump(),
+        **({} if noise is None else {"noise": StoredNoise.of(noise, geometry).model_dump(exclude_none=True)}),
+    }
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold one JSON object.")
+    return content
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    record = read_json(path)
+    if record.get("format") != FORMAT:
+        raise InputError(f"{path} is not a result of {FORMAT}.")
+    if record.get("version") != VERSION:
+        raise InputError(f"{path} has format version {record.get('version')!r}; this release reads version {VERSION}.")
+    return record
+
+
+def load_noise(path: str | PathLike[str], geometry: Geometry | None = None) -> Noise:
+    """The noise in a result folder or its `result.json`, in the units of its own grid or of `geometry`."""
+    file = Path(path, RECORD) if Path(path).is_dir() else Path(path)
+    record = read_record(file)
+    if "noise" not in record:
+        raise InputError(f"{file} holds no noise.")
+    try:
+        fitted_on = StoredGeometry.model_validate(record.get("geometry")).restored()
+        return StoredNoise.model_validate(record["noise"]).restored(fitted_on, geometry or fitted_on)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{file}: {(*first['loc'], 'geometry or noise')[0]}: {first['msg']}.") from error
+    except (ValueError, IndexError) as error:
+        raise InputError(f"{file}: {error}") from error

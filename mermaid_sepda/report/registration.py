@@ -1,0 +1,124 @@
+"""A registration and its posterior as images, tables and figures. The source's own file is what gets warped."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..geometry.spline import Spline
+from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
+from ..uncertainty.posterior import Posterior
+from ..uncertainty.reading import nearest
+from ..uncertainty.registration import Registration
+from .figures import foreground, plot_maps
+from .folder import ResultFolder
+from .record import plain
+from .uncertainty import plot_ellipses, plot_spectrum
+
+Findings: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # in words, and as numbers for the record
+
+
+def _source_voxels(match: Registration, placement: Placement) -> torch.Tensor:
+    """Where each target voxel lies in the source's file, `[d, *grid]`."""
+    index = placement(np.moveaxis(plain(match.map), 0, -1) / match.grid.step)
+    return torch.from_numpy(np.ascontiguousarray(np.moveaxis(index, -1, 0), np.float32))
+
+
+def _inverse_on_source(match: Registration, placement: Placement) -> NDArray[Any]:
+    """The inverse map on the grid of the source's file, in that grid's units."""
+    inverse, own = torch.as_tensor(match.inverse_map).cpu(), placement.own
+    shifts = match.grid.to_index(inverse - match.grid.identity(inverse)).numpy()
+    moved = np.stack([placement.inverse.image(shift) for shift in shifts], -1) @ placement.matrix.T
+    return np.moveaxis((np.moveaxis(np.indices(own.shape), 0, -1) + moved) * own.grid.step, -1, 0)
+
+
+def add_match(
+    folder: ResultFolder, match: Registration, source: Scan, placement: Placement, mask: NDArray[np.bool_] | None
+) -> Findings:
+    geometry, target, jacobian = placement.common, plain(match.target), plain(match.jacobian)
+    warped = Spline(torch.from_numpy(source.data))(_source_voxels(match, placement)[None])[0].numpy()
+    write_image(folder.image("warped"), warped, geometry)
+    write_image(folder.image("jacobian"), jacobian, geometry)
+    write_map(folder.image("displacement"), plain(match.map), placement)
+    write_map(folder.image("inverse_displacement"), _inverse_on_source(match, placement), placement.inverse)
+    write_vectors(folder.image("momentum"), plain(match.momentum), geometry)
+
+    moving = {"source": plain(match.source), "warped source": plain(match.warped)}
+    shown = {name: match.gain * image + match.offset for name, image in moving.items()} | {"target": target}
+    caption = "The source before and after registration, in the target's intensities, and the target."
+    folder.add_figure("match.png", plot_maps(shown, geometry, "intensity", colours="gray"), caption)
+    counted = np.ones(target.shape, bool) if mask is None else mask
+    before, after = (float(np.corrcoef(image[counted], target[counted])[0, 1]) for image in moving.values())
+    findings = {
+        "Correlation": f"{before:.3f} before, {after:.3f} after",
+        "Jacobian": f"{jacobian.min():.3g} to {jacobian.max():.3g}",
+    }
+    return findings, {"correlation": after, "least_jacobian": float(jacobian.min())}
+
+
+def add_posterior(
+    folder: ResultFolder, post: Posterior, geometry: Geometry, mask: NDArray[np.bool_] | None
+) -> Findings:
+    sd, target = plain(post.sd), plain(post.match.target)
+    region = foreground(target, mask)
+    write_image(folder.image("displacement_sd"), sd, geometry)
+    write_covariance(folder.image("covariance/covariance"), plain(post.covariance), geometry)
+    figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
+    folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
+    folder.add_figure("ellipses.png", plot_ellipses(post), "Where target points may lie in the source.")
+    caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
+    folder.add_figure("spectrum.png", plot_spectrum([post]), caption)
+    median, largest = float(np.median(sd[region])), float(sd[region].max())
+    findings = {"Displacement SD": f"median {median:.3g}, largest {largest:.3g} {geometry.unit}, over the anatomy"}
+    return findings, {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}
+
+
+def add_labels(
+    folder: ResultFolder,
+    match: Registration,
+    post: Posterior | None,
+    labels: NDArray[np.int32],
+    placement: Placement,
+    seed: int,
+) -> None:
+    geometry = placement.common
+    warped = nearest(torch.from_numpy(labels), _source_voxels(match, placement)).numpy()
+    write_image(folder.image("warped_labels"), warped, geometry, labels=True)
+    if post is not None:
+        for value, chance in zip(*post.label_probabilities(placement.labels(labels), seed=seed), strict=True):
+            write_image(folder.image(f"label_probabilities/label_{int(value)}"), plain(chance), geometry)
+
+
+def add_landmarks(
+    folder: ResultFolder,
+    match: Registration,
+    post: Posterior | None,
+    placement: Placement,
+    names: Sequence[str],
+    points: NDArray[Any],
+    known: NDArray[Any] | None,
+) -> Findings:
+    """Where target `points` lie in the source, with their 95% ellipses, and against `known` places if there are any."""
+    source, target, unit = placement.own, placement.common, placement.common.unit
+    found = plain(match.transform(points))
+    columns: dict[str, Any] = {"name": names}
+    for side, geometry, index in (("target", target, points), ("source", source, placement(found))):
+        columns |= {f"{side}_{'xyz'[i]}": geometry.to_world(index)[:, i] for i in geometry.world_axes}
+    findings, figures = {}, {}
+    if known is not None:
+        misses = (placement.inverse(known) - found) * target.spacing
+        columns[f"error_{unit}"] = errors = np.linalg.norm(misses, axis=1)
+        findings["Landmarks"] = f"mean error {errors.mean():.3g} {unit}"
+        figures["mean_landmark_error"] = float(errors.mean())
+    if post is not None:
+        ellipses = post.ellipses(points)
+        radii, axes = plain(ellipses.radii), plain(ellipses.axes)
+        columns |= {f"radius_{i + 1}_{unit}": radius for i, radius in enumerate(radii.T)}
+        columns |= {f"long_axis_{'xyz'[i]}": axes[:, :, 0] @ target.directions[i] for i in target.world_axes}
+        if known is not None:
+            columns["inside_ellipse"] = inside = np.square(np.einsum("ni,nij->nj", misses, axes) / radii).sum(1) <= 1
+            findings["Landmarks"] += f"; {inside.sum()} of {len(inside)} inside their 95% ellipse"
+    folder.add_table("landmarks.csv", columns)
+    return findings, figures

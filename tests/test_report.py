@@ -1,0 +1,174 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mermaid_sepda as sepda
+from mermaid_sepda.cli.tables import read_landmarks, read_pairs
+from mermaid_sepda.noise.covariance import field_covariance
+from mermaid_sepda.plugin.image_io import Geometry
+from mermaid_sepda.report.figures import planes, plot_atypicality
+from mermaid_sepda.report.folder import ResultFolder
+from mermaid_sepda.report.record import describe
+
+SLICE = Geometry((1, 21, 31), np.array([10.0, -5, 3]), np.eye(3)[:, ::-1] * [5, 2, 1.5])
+NOISES = [
+    sepda.GaussianNoise([[0.2, 0.7], [0.6, 0.3]], [0.1, 0.2], [[0.01, 0.02], [0.03, 0.005]]),
+    sepda.BSplineNoise([[0.2, 0.7]], 0.3, [[[0.01]], [[0.02]]], duration=2.0),
+    sepda.SinusoidalNoise(2, [0.01, 0.02, 0.03, 0.04]),
+]
+
+
+def stored(folder, noise, /, **changes):
+    (folder / "result.json").write_text(json.dumps(describe("estimate", SLICE, noise, {}) | changes))
+    return folder
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_loads_back(tmp_path, noise):
+    loaded = sepda.load_noise(stored(tmp_path, noise))
+    assert type(loaded) is type(noise)
+    for name, value in vars(noise).items():
+        assert getattr(loaded, name) == pytest.approx(value)
+
+
+def test_noise_is_stored_in_the_world_and_follows_the_anatomy_to_another_grid(tmp_path):
+    record = json.loads((stored(tmp_path, NOISES[0]) / "result.json").read_text())
+    assert record["noise"]["centres"][0] == pytest.approx([10 + 0.7 * 45, -5 + 0.2 * 45, 3])
+    assert record["noise"]["amplitudes"][0] == pytest.approx([0.45, 0.9])
+
+    # The same voxels, transposed and flipped, in a wider field of view.
+    other = Geometry((1, 41, 21), SLICE.to_world(np.array([20.0, 0])), SLICE.steps[:, [0, 2, 1]] * [1, 1, -1])
+    there = field_covariance(sepda.load_noise(tmp_path, other), other.grid).numpy()
+    here = field_covariance(NOISES[0], SLICE.grid).numpy()
+    assert there[:31, ::-1, ::-1, ::-1].transpose(1, 0, 2, 3) == pytest.approx(here, abs=1e-5)
+
+
+def test_noise_that_does_not_fit_is_refused(tmp_path):
+    far = Geometry(SLICE.size, SLICE.origin + 500, SLICE.steps)
+    cases = [
+        (NOISES[0], {"version": 2}, None, "version 2"),
+        (NOISES[0], {"noise": {"type": "gaussian", "amplitudes": "0.1"}}, None, "amplitudes"),
+        (NOISES[0], {}, Geometry.of((8, 8, 8)), "2D"),
+        (NOISES[0], {}, far, "outside"),
+        (NOISES[2], {}, far, "field of view"),
+    ]
+    for noise, changes, geometry, cause in cases:
+        with pytest.raises(sepda.InputError, match=f"result.json.*{cause}"):
+            sepda.load_noise(stored(tmp_path, noise, **changes), geometry)
+
+
+def run(path, names, command="simulate", overwrite=False):
+    with ResultFolder(path, command, overwrite) as folder:
+        for name in names:
+            folder.file(name).write_text("new")
+        folder.finish(describe(command, SLICE, None, {}), "title", {})
+
+
+def test_results_replace_only_their_own_kind_and_only_when_asked(tmp_path):
+    run(tmp_path, ["images/0", "images/1"])
+    (tmp_path / "images/mine").write_text("mine")
+    with pytest.raises(sepda.InputError, match="--overwrite"):
+        run(tmp_path, ["images/0"])
+    with pytest.raises(sepda.InputError, match="results of sepda simulate"):
+        run(tmp_path, [], "estimate", overwrite=True)
+    run(tmp_path, ["images/0"], overwrite=True)
+    assert sorted(file.name for file in (tmp_path / "images").iterdir()) == ["0", "mine"]
+
+
+def test_a_record_cannot_name_files_outside_its_folder(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "mine").write_text("mine")
+    stored(tmp_path / "out", None, files=["../mine", str(tmp_path / "mine")])
+    run(tmp_path / "out", [], "estimate", overwrite=True)
+    assert (tmp_path / "mine").exists()
+
+
+def test_an_interrupted_run_leaves_things_as_they_were(tmp_path):
+    run(tmp_path / "old", ["image"])
+    before = sorted(tmp_path.rglob("*"))
+    for name in ("old", "new"):
+        with pytest.raises(KeyboardInterrupt), ResultFolder(tmp_path / name, "simulate", True) as folder:
+            folder.file("image").write_text("half")
+            raise KeyboardInterrupt
+    assert sorted(tmp_path.rglob("*")) == before and (tmp_path / "old/image").read_text() == "new"
+
+
+def test_file_names_stay_text(tmp_path):
+    names = ["=1+1.nii", "<script>$\\x$.nii", 'a,"b".nii']
+    with ResultFolder(tmp_path, "estimate") as folder:
+        folder.add_table("subjects.csv", {"image": names, "score": [-1.5, np.nan, 2e-7]})
+        folder.add_figure("subjects.png", plot_atypicality(names, np.arange(3.0)), names[1])
+        folder.finish({}, names[1], {"Most atypical": names[1]})
+    with open(tmp_path / "subjects.csv", newline="") as file:
+        assert list(csv.reader(file))[1:] == [["'=1+1.nii", "-1.5"], [names[1], ""], [names[2], "2e-07"]]
+    page = (tmp_path / "report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/png" in page
+
+
+@given(order=st.permutations([0, 1, 2]), flips=st.lists(st.booleans(), min_size=3, max_size=3))
+def test_planes_look_the_same_however_the_file_is_stored(order, flips):
+    volume, upright = np.arange(5 * 7 * 9).reshape(5, 7, 9), Geometry.of((5, 7, 9), [3.0, 2, 1])
+    other = Geometry(
+        tuple(np.array(volume.shape)[order]), np.ones(3), (upright.steps * np.where(flips, -1, 1))[:, order]
+    )
+    views = planes(np.flip(volume, np.flatnonzero(flips).tolist()).transpose(order), other)
+    for (pixels, aspect, _), expected, ratio in zip(
+        views, [volume[2], volume[::-1, 3], volume[::-1, :, 4]], [2, 3, 1.5], strict=True
+    ):
+        assert (pixels == expected).all() and aspect == ratio
+
+
+@pytest.fixture
+def table(tmp_path):
+    def save(text, encoding="utf-8"):
+        for name in ("a.nii", "é.nii", "c.nii"):
+            (tmp_path / name).touch()
+        (tmp_path / "table.csv").write_bytes(text.encode(encoding))
+        return tmp_path / "table.csv"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "baseline,followup,years\na.nii,é.nii,1.5\na.nii,c.nii,2",
+        "\ufeffBaseline;Follow-up;Years\r\na.nii;é.nii;1,5\r\n;;\r\na.nii;c.nii;2\r\n",
+        "Knee study\n\nid\tmonths\tfollow_up\tbaseline\n1\t18\té.nii\ta.nii\n2\t24\t.\\c.nii\ta.nii\n",
+        'baseline, followup, years,\na.nii , é.nii, "1,5",\n# second visit\na.nii,c.nii,2,\n',
+    ],
+)
+def test_pairs_as_people_save_them(table, text):
+    visits = read_pairs(table(text))
+    assert [file.name for file in visits.baselines + visits.followups] == ["a.nii", "a.nii", "é.nii", "c.nii"]
+    assert visits.years == pytest.approx([1.5, 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("baseline,followup,years\na.nii,c.nii,1,5", "line 2: more cells"),
+        ('baseline,followup,days\na.nii,c.nii,"1,234"', "line 2: days is '1,234'"),
+        ("baseline,followup,years\na.nii,c.nii,", "line 2: years is missing"),
+        ("baseline,followup,years\na.nii,c.nii,-1", "line 2: -1 years"),
+        ("baseline,followup,years\na.nii,d.nii,1", "line 2: .*d.nii does not exist"),
+        ("baseline,followup,years\na.nii,c.nii,1\na.nii,c.nii,1", "line 3: this pair repeats"),
+        ("baseline,followup,interval\na.nii,c.nii,1", "one of years"),
+        ("baseline,followup,years\né.nii,c.nii,1", "not UTF-8"),
+    ],
+)
+def test_doubtful_pairs_are_named(table, text, cause):
+    with pytest.raises(sepda.InputError, match=cause):
+        read_pairs(table(text, "cp1252"))
+
+
+def test_landmarks_in_voxels_and_in_the_world(table):
+    assert read_landmarks(table("col,row\n4,2"), SLICE, SLICE).target.tolist() == [[2, 4]]
+    points = read_landmarks(table("name,x,y,z,source_x,source_y\ntip,16,-1,3,10,-5"), SLICE, SLICE)
+    assert points.names == ["tip"] and np.allclose(points.target, [[2, 4]]) and np.allclose(points.source, 0)
+    with pytest.raises(sepda.InputError, match=r"line 2: .*outside the image.*LPS"):
+        read_landmarks(table("x,y\n-16,1"), SLICE, SLICE)
