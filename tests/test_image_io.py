@@ -143,6 +143,23 @@ def test_crops_with_one_origin_are_aligned_by_what_fits(tmp_path, align):
     assert np.ptp(np.stack(list(images))[:, covered], axis=0).max() < 1e-6
 
 
+@pytest.mark.parametrize(("align", "stretch"), [("rigid", 1.0), ("affine", 1.15)])
+def test_position_in_the_scanner_can_be_fitted(tmp_path, align, stretch):
+    common = io.Geometry.of((28, 30, 26), [1.2, 1, 1])
+    blobs = [(9, 12, 12), (16, 17, 13), (12, 18, 20)]
+    turn = Rotation.from_euler("xyz", [8, -12, 20], degrees=True).as_matrix() * [stretch, 1, 1]
+    truly = io.Geometry(common.size, np.array([15, 13, 17]) - turn @ [12.5, 14.5, 16.2], turn @ common.steps)
+    scans = [
+        sum(anatomy(geometry, centre) * gain for gain, centre in enumerate(blobs, 1)) for geometry in (common, truly)
+    ]
+    io.write_image(tmp_path / "moved.nii", scans[1], io.Geometry(common.size, np.full(3, 300.0), common.steps))
+    placement = io.Cohort([tmp_path], io.Scan(scans[0], common, "reference"), align).placements[0]
+    assert placement(common.to_index(np.array(blobs))) == pytest.approx(truly.to_index(np.array(blobs)), abs=0.1)
+    if align == "rigid":
+        moved = common.basis @ placement.matrix
+        assert moved.T @ moved == pytest.approx(common.basis.T @ common.basis, abs=1e-3)
+
+
 def test_folders_and_4d_files_are_read_lazily_in_natural_order(tmp_path, monkeypatch):
     monkeypatch.setattr(cohort, "KEPT_BYTES", 0)
     frames = np.random.default_rng(0).random((6, 5, 4, 3), "float32")

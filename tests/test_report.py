@@ -170,5 +170,8 @@ def test_landmarks_in_voxels_and_in_the_world(table):
     assert read_landmarks(table("col,row\n4,2"), SLICE, SLICE).target.tolist() == [[2, 4]]
     points = read_landmarks(table("name,x,y,z,source_x,source_y\ntip,16,-1,3,10,-5"), SLICE, SLICE)
     assert points.names == ["tip"] and np.allclose(points.target, [[2, 4]]) and np.allclose(points.source, 0)
+    assert read_landmarks(table("name,col,row\n#1,4,2"), SLICE, SLICE).names == ["#1"]
+    with pytest.raises(sepda.InputError, match="one column named col"):
+        read_landmarks(table("x,y,row\n16,-1,2"), SLICE, SLICE)
     with pytest.raises(sepda.InputError, match=r"line 2: .*outside the image.*LPS"):
         read_landmarks(table("x,y\n-16,1"), SLICE, SLICE)

@@ -22,8 +22,8 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
         bar.update(TICKS - bar.pos)
 
 
-def reading(items: Sequence[Item]) -> Iterator[Item]:
-    with progress("Reading") as report:
+def tracked(items: Sequence[Item], label: str) -> Iterator[Item]:
+    with progress(label) as report:
         for done, item in enumerate(items):
             report(done / len(items))
             yield item
@@ -33,4 +33,4 @@ def finish(folder: ResultFolder, record: dict[str, Any], title: str, summary: di
     folder.finish(record, title, summary)
     lines = summary | {"Results": str(folder.path), "Report": str(folder.path / "report.html")}
     for name, text in lines.items():
-        print(f"{name + ':':{max(map(len, lines)) + 1}} {text}".encode(errors="backslashreplace").decode())
+        print(f"{name + ':':{max(map(len, lines)) + 1}} {text}")

@@ -2,20 +2,27 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
 from ..estimation.estimate import estimate
 from ..plugin.image_io import Cohort, find_images, read_image
-from ..plugin.image_io.scan import Alignment
+from ..plugin.image_io.cohort import Align
 from ..report.fit import add_fit
 from ..report.folder import ResultFolder
 from ..report.record import describe
-from .console import finish, progress, reading
+from .console import finish, progress, tracked
 from .options import SettingsFile, described, on_device, read_mask
 from .tables import read_pairs
+
+PLACED = {
+    "world": "by world coordinates, so differences in position count as variability (--align rigid removes them)",
+    "centre": "by their centres",
+    "rigid": "by a fitted rigid motion",
+    "affine": "by a fitted affine motion",
+}
 
 
 def run(
@@ -27,7 +34,7 @@ def run(
     noise_file: Path | None,
     momentum_file: Path | None,
     settings_file: Path | None,
-    align: Alignment | Literal["auto"],
+    align: Align,
     device: str,
 ) -> None:
     on_device(0, device)
@@ -39,7 +46,7 @@ def run(
     visits = read_pairs(pairs_file) if pairs_file else None
     reference = read_image(template_file) if template_file else None
     files = [*visits.baselines, *visits.followups] if visits else _subjects(images, [template_file, mask_file])
-    cohort = Cohort(files, reference, align, reading)
+    cohort = Cohort(files, reference, align, tracked)
     if visits and len(cohort) != len(files):
         raise InputError(f"{pairs_file} names a file or folder that holds several images.")
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
@@ -82,6 +89,5 @@ def _subjects(images: list[Path], others: Sequence[Path | None]) -> list[Path]:
 def _preparation(cohort: Cohort) -> str:
     steps = ["intensities brought to one scale"] if cohort.rescaled else []
     if moved := sum(not placement.identical for placement in cohort.placements):
-        how = "by their centres" if cohort.align == "centre" else "by world coordinates"
-        steps.append(f"{moved} placed on the grid of {Path(cohort.reference.name).name} {how}")
+        steps.append(f"{moved} placed on the grid of {Path(cohort.reference.name).name} {PLACED[cohort.align]}")
     return "; ".join(steps)

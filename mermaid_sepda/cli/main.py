@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import shutil
 import signal
 import sys
@@ -32,7 +33,8 @@ Momentum = Annotated[Path | None, Option(metavar="FILE", help="The drift, as est
 Mask = Annotated[Path | None, Option(metavar="FILE", help="An image that is 0 where the scans are to be ignored.")]
 Seed = Annotated[int, Option(min=0, max=2**63, metavar="N", show_default=True, help="The seed of the random draws.")]
 Align = Annotated[
-    Literal["auto", "world", "centre"], Option(help="Place images by their headers' coordinates, or by their centres.")
+    Literal["auto", "world", "centre", "rigid", "affine"],
+    Option(help="Place images by their headers' coordinates, by their centres, or by a fitted motion."),
 ]
 
 
@@ -170,6 +172,8 @@ def _results(out: Path, command: str, overwrite: bool, format: str = "nii.gz") -
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # as on Ctrl-C, unfinished files go
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # file names may hold what the terminal cannot show
     gc.set_threshold(200_000)  # importing torch and ITK makes a million objects that live on
     try:
         app(prog_name="sepda")

@@ -1,11 +1,10 @@
 """`sepda register`."""
 
 from pathlib import Path
-from typing import Literal
 
 from ..errors import ConvergenceError
 from ..plugin.image_io import Cohort, read_image
-from ..plugin.image_io.scan import Alignment
+from ..plugin.image_io.cohort import Align
 from ..report.folder import ResultFolder
 from ..report.record import describe
 from ..report.registration import add_labels, add_landmarks, add_match, add_posterior
@@ -26,7 +25,7 @@ def run(
     with_posterior: bool,
     affine: bool | None,
     settings_file: Path | None,
-    align: Alignment | Literal["auto"],
+    align: Align,
     seed: int,
     device: str,
 ) -> None:

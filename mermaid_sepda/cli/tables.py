@@ -63,10 +63,10 @@ def read_landmarks(path: Path, target: Geometry, source: Geometry) -> Landmarks:
 
 
 def _columns(header: Sequence[str], prefixes: Sequence[str], geometry: Geometry) -> list[str]:
-    """Voxel indices in array order if the header has them, or else the world's axes that the image extends along."""
+    """Voxel indices in array order if the header has any, or else the world's axes that the image extends along."""
     for axes in (VOXEL_COLUMNS[-len(geometry.shape) :], ["xyz"[axis] for axis in geometry.world_axes]):
         for prefix in prefixes:
-            if all(prefix + axis in header for axis in axes):
+            if any(prefix + axis in header for axis in axes[-2:]):
                 return [prefix + axis for axis in axes]
     return []
 

@@ -28,7 +28,7 @@ def planes(array: NDArray[Any], geometry: Geometry) -> list[tuple[NDArray[Any], 
     axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)
     downward = geometry.directions[world, axes] * np.where(world == 2, -1, 1)
     order = np.argsort(-world)
-    array = np.flip(array, np.flatnonzero(downward < 0).tolist()).transpose(order)
+    array = np.flip(array, tuple(np.flatnonzero(downward < 0).tolist())).transpose(order)
     spacing, world = geometry.spacing[order], world[order]
     views = []
     for rows, columns in [(0, 1)] if array.ndim == 2 else [(1, 2), (0, 2), (0, 1)]:

@@ -63,8 +63,8 @@ def add_fit(
     if fit.explained_variance is not None:
         findings["Explained"] = f"{fit.explained_variance:.0%} of held-out subjects' difference from their reference"
     if fit.atypicality is not None:
-        scores, start = plain(fit.atypicality), os.path.dirname(os.path.commonprefix(list(names)))
-        short = [name.removeprefix(start + os.sep) for name in names]
+        scores, start = plain(fit.atypicality), os.path.commonpath([os.path.abspath(os.path.dirname(n)) for n in names])
+        short = [os.path.relpath(name, start) for name in names]
         folder.add_table("subjects.csv", {"image": short, "atypicality": scores})
         caption = "Each subject's squared deformation over what the model expects. Typical subjects are near 1."
         folder.add_figure("subjects.png", plot_atypicality(short, scores), caption)

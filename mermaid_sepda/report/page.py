@@ -12,8 +12,8 @@ STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
 img { max-width: 100% } figure { margin: 2rem 0 } figcaption, dt { color: #555 } summary { cursor: pointer }
 dl { display: grid; grid-template-columns: max-content auto; gap: .2rem 1.5rem } dd { margin: 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums } td, th { padding: .1rem .6rem; text-align: right }
-th { border-bottom: 1px solid #888 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: .1rem .6rem; text-align: right } th { border-bottom: 1px solid #888 }
 """
 
 
@@ -25,7 +25,8 @@ def write_page(
     parts += [f"<style>{STYLE}</style><h1>{escape(title)}</h1><dl>"]
     parts += [*(f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in summary.items()), "</dl>"]
     for file, caption in figures.items():
-        image = f'<img alt="{escape(file.stem)}" src="data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}">'
+        pixels = base64.b64encode(file.read_bytes()).decode()
+        image = f'<img alt="{escape(file.stem)}" src="data:image/png;base64,{pixels}">'
         parts.append(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
     for name, columns in tables.items():
         rows = list(zip(*columns.values(), strict=True))

@@ -51,8 +51,8 @@ class Table:
     delimiter: str
 
     def texts(self, name: str) -> dict[int, str]:
-        if self.header.count(name) > 1:
-            raise InputError(f"{self.path} has more than one column named {name}.")
+        if self.header.count(name) != 1:
+            raise InputError(f"{self.path} needs one column named {name}, and has {self.header.count(name)}.")
         column = self.header.index(name)
         for line, row in self.rows.items():
             if len(row) <= column or not row[column]:
@@ -86,13 +86,14 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+            rows = {line: [cell.strip() for cell in row] for line, row in enumerate(reader, 1)}
         except csv.Error as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
         for start, cells in rows.items():
             if is_header(header := [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]):
                 body = {n: row for n, row in rows.items() if n > start and any(row) and row != cells}
-                return _checked(Table(path, header, {n: r for n, r in body.items() if r[0][:1] != "#"}, delimiter))
+                body = {n: row for n, row in body.items() if any(row[1:]) or not row[0].startswith("#")}
+                return _checked(Table(path, header, body, delimiter))
     raise InputError(f"{path} needs a header line with {expected}.")
 
 

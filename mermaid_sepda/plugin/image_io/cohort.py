@@ -1,11 +1,11 @@
 """Many image files as one lazily read sequence on one grid and one intensity scale."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from ...geometry.grid import MIN_SIDE
 from .finding import find_images
 from .reading import read_images
 from .scan import Alignment, Geometry, Placement, Scan
+
+Align: TypeAlias = Literal["auto", "world", "centre", "rigid", "affine"]
 
 KEPT_BYTES = 2**29  # files up to this much in all are read only once
 SAME_CONTRAST = 1.5  # within this factor, differences in gain are left to the estimators, which model them
@@ -60,21 +62,22 @@ class Cohort:
 
     Every file is checked at once, so a bad one is found before any work starts, and read again when it is needed.
     Images are placed by their headers' world coordinates, or by their centres. Crops of different sizes often all claim
-    the same origin; "auto" then takes whichever of the two makes them agree better.
+    the same origin; "auto" then takes whichever of the two makes them agree better. "rigid" and "affine" go on
+    from the centres to fit such a motion to the reference.
     """
 
     def __init__(
         self,
         paths: Iterable[str | PathLike[str]],
         reference: Scan | None = None,
-        align: Alignment | Literal["auto"] = "auto",
-        progress: Callable[[list[Path]], Iterable[Path]] = iter,
+        align: Align = "auto",
+        progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
     ) -> None:
         self._members: list[_Member] = []
         self._kept: dict[Path, list[Scan]] = {}
         self._read_again = lru_cache(1)(read_images)  # the frames of a 4D file follow one another
         room = KEPT_BYTES
-        for path in progress(find_images(paths)):
+        for path in progress(find_images(paths), "Reading"):
             scans = read_images(path)
             self._members += [_Member(path, i, s.name, s.geometry, Levels.of(s)) for i, s in enumerate(scans)]
             room -= len(scans) * scans[0].data.nbytes
@@ -84,9 +87,16 @@ class Cohort:
             raise InputError("No images were given.")
         self.reference = reference or self.scan(self._typical())
         self.geometry = self.reference.geometry
-        self.align: Alignment = self._better_alignment() if align == "auto" else align
-        self.placements = [Placement.between(m.geometry, self.geometry, m.name, self.align) for m in self._members]
         self._levels = Levels.of(self.reference)
+        self.align = self._better_alignment() if align == "auto" else align
+        start: Alignment = "world" if self.align == "world" else "centre"
+        self.placements = [Placement.between(m.geometry, self.geometry, m.name, start) for m in self._members]
+        if align in ("rigid", "affine"):
+            from .prealignment import prealigned
+
+            for i in progress(range(len(self)), "Aligning"):
+                images = self.scan(i).data, self.reference.data
+                self.placements[i] = prealigned(self.placements[i], *images, rigid=align == "rigid")
         self.rescaled = not all(member.levels.near(self._levels) for member in self._members)
 
     @property
@@ -103,7 +113,7 @@ class Cohort:
         image, own = self.placements[index].image(self.scan(index).data), self._members[index].levels
         if not self.rescaled:
             return image
-        return (image - own.floor) * (self._levels.contrast / own.contrast) + self._levels.floor
+        return np.asarray((image - own.floor) * (self._levels.contrast / own.contrast) + self._levels.floor, np.float32)
 
     def scan(self, index: int) -> Scan:
         """A member as its file has it."""

@@ -98,7 +98,8 @@ class Placement:
         dim = len(common.shape)
         if len(own.shape) != dim:
             raise InputError(f"{name} is {len(own.shape)}D, but the image that it is compared with is {dim}D.")
-        matrix, offset = np.eye(dim), np.zeros(dim)
+        matrix: Floats = np.eye(dim)
+        offset: Floats = np.zeros(dim)
         if own.placed and common.placed:
             if np.linalg.svd(own.directions.T @ common.directions, compute_uv=False).min() < MOST_TILT:
                 raise InputError(f"{name} is a slice in another plane than the image that it is compared with.")
@@ -107,7 +108,7 @@ class Placement:
             sizes = [" x ".join(map(str, shape[::-1])) for shape in (own.shape, common.shape)]
             raise InputError(
                 f"{name} has {sizes[0]} pixels where {sizes[1]} are expected, and plain pictures do not say where "
-                "they stand. Crop them alike, or align their centres."
+                "they stand. Crop them alike, or use --align centre."
             )
         if _whole(matrix * max(common.shape), max(common.shape)):
             matrix = matrix.round()
@@ -118,7 +119,7 @@ class Placement:
         if placement.overlap() < LEAST_OVERLAP:
             raise InputError(
                 f"{name} barely overlaps the image that it is compared with, by their headers. "
-                "Bring them into one space, or align their centres."
+                "Bring them into one space, or use --align centre or rigid."
             )
         return placement
 
