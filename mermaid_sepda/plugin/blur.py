@@ -1,6 +1,6 @@
 """How the mean image answers to the amplitudes, to first order: each profile blurs it where it stands.
 
-That is enough to scale the parameters for mermaid's optimizers, and to take Gauss-Newton steps that need no adjoint.
+That is enough to scale the parameters for mermaid's optimizers, and to serve as the Hessian of quasi-Newton steps.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from ..geometry.separable import along, partials
 from ..noise.families import Noise
 
 ITERATIONS = 12
+SETTLED = 3e-3
+"""A step that promises under this share of the misfit, or is under this share of the variances, is not taken."""
 
 
 def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tensor, "amplitudes voxels"]:
@@ -28,30 +30,39 @@ def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tens
     return rows.reshape(-1, image.numel())
 
 
-@torch.no_grad()
+@torch.enable_grad()  # type: ignore[no-untyped-call]
 def match_blur(
     mean_of: Callable[[Noise], Tensor], noise: Noise, target: Tensor, grid: Grid, mask: Tensor | None, correlate: bool
-) -> Noise:
-    """The amplitudes whose mean image is nearest to `target`; up to gain and offset if `correlate`."""
+) -> tuple[Noise, Tensor]:
+    """The amplitudes whose mean image is nearest to `target`, up to gain and offset if `correlate`, and that image."""
     inside = torch.ones_like(target, dtype=torch.bool).flatten() if mask is None else mask.flatten() > 0
     wanted = target.flatten()[inside].double()
     free = torch.linalg.qr(torch.stack([torch.ones_like(wanted), wanted], 1))[0][:, : 2 * correlate]
-    amplitudes = torch.as_tensor(noise.amplitudes).to(wanted)
-    best, least = noise, float("inf")
+    voxel = min(grid.step) ** 2
+
+    def cleared(images: Tensor) -> Tensor:
+        rows = images[..., inside].double()
+        return rows - rows @ free @ free.T
+
+    def evaluate(variances: Tensor) -> tuple[Noise, Tensor, Tensor]:
+        trial = noise.with_amplitudes((variances + 1e-6 * voxel).sqrt().to(target).view(noise.amplitudes.shape))
+        image = mean_of(trial)
+        return trial, image.detach(), cleared((image - target).flatten()).square().sum() / 2
+
+    variances = torch.as_tensor(noise.amplitudes).detach().to(wanted).flatten().square().requires_grad_()
+    best, image, misfit = evaluate(variances)
     for _ in range(ITERATIONS):
-        image = mean_of(noise)
-        rows = torch.cat([(image - target).view(1, -1), blurs(image, noise, grid)])[:, inside].double()
-        residual, jacobian = (rows - rows @ free @ free.T).tensor_split([1])
-        misfit, before = residual.square().sum().item(), least
-        if misfit < least:
-            best, least = noise, misfit
-        if not misfit < 0.999 * before:
+        (gradient,) = torch.autograd.grad(misfit, variances)
+        jacobian, here = cleared(blurs(image, noise, grid)), variances.detach()
+        normal = jacobian @ jacobian.T
+        normal.diagonal().add_(1e-4 * normal.diagonal().max())  # holds profiles over flat background still
+        step = bounded_step(normal, gradient, here).clamp_max(8 * max(here.max().item(), voxel))
+        while -(gradient @ step) > SETTLED * misfit and step.norm() > SETTLED * here.norm():
+            variances = (here + step).clamp_min(0).requires_grad_()
+            if (trial := evaluate(variances))[2] < misfit:
+                best, image, misfit = trial
+                break
+            step = step / 3
+        else:
             break
-        normal, variances = jacobian @ jacobian.T, amplitudes.flatten().square()
-        normal.diagonal().add_(1e-6 * normal.diagonal().max())  # holds profiles over flat background still
-        step = bounded_step(normal, jacobian @ residual[0], variances)
-        amplitudes = (
-            (variances + step).clamp(0, 9 * max(variances.max().item(), min(grid.step) ** 2)).sqrt().view_as(amplitudes)
-        )
-        noise = noise.with_amplitudes(amplitudes.to(target))
-    return best
+    return best.with_amplitudes(best.amplitudes.detach()), image

@@ -41,10 +41,8 @@ class NoiseLoss(RegistrationImageLoss):
     ) -> tuple[Tensor, Tensor, Tensor]:
         model: NoiseNet = variables_from_forward_model["model"]
         objective = model.objective
-        if objective is None:  # called by hand, outside mermaid's optimizers: nothing is scaled or started
-            target = Cohort(I0_source, I1_target, self.spacing_sim).mean
-        else:
-            target = model.target
+        # There is no objective when the loss is called by hand, outside mermaid's optimizers.
+        target = Cohort(I0_source, I1_target, self.spacing_sim).mean if objective is None else model.target
         mean = model.mean_image(I1_warped)
         if objective is not None and model.mask is not None:
             mean = torch.lerp(target, mean, model.mask)

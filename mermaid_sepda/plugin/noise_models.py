@@ -20,19 +20,25 @@ class MomentNet(NoiseNet):
     FORWARD = MEAN = MapMoments
     METHODS = ("likelihood", "mean")
 
-    drawn: tuple[list[Tensor], Tensor] | None = None
+    drawn: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, I: Tensor, variables_from_optimizer: Any = None) -> Tensor:  # noqa: E741
         if variables_from_optimizer is None or not isinstance(self.objective, CohortLikelihood):
-            return self.draw(I)
-        # The image is only for show here, so it is drawn again when the amplitudes have changed visibly.
-        state = [I, self.m.detach().clone(), self.amplitudes.detach()]
-        old = self.drawn[0] if self.drawn else []
-        if not (old and all(map(torch.equal, old[:2], state)) and (old[2] - state[2]).norm() < 1e-3 * old[2].norm()):
-            with torch.no_grad():
-                self.drawn = state, self.draw(I)
-        assert self.drawn is not None
-        return self.drawn[1]
+            return super().forward(I, variables_from_optimizer)
+        # The image is only for show here, so it is drawn again only when the amplitudes have changed visibly.
+        source, amplitudes = I if self.template is None else self.template, self.amplitudes.detach()
+        old = self.drawn
+        if old is None or old[0] is not source or (old[1] - amplitudes).norm() > 1e-3 * amplitudes.norm():
+            old = self.drawn = source, amplitudes, self._picture(I)
+        return old[2].expand_as(I)
+
+    @torch.no_grad()
+    def _picture(self, sources: Tensor) -> Tensor:
+        """Coarse scales show the mean at full resolution, so that the law of the map is solved for only once."""
+        if self.template is None:
+            return self.draw(sources)
+        start = self.start
+        return rescaled(start.forward(start.template[None], start.momentum, self.current_noise()), self.grid.shape)
 
 
 class MomentImageNet(NoiseNet):

@@ -23,6 +23,9 @@ from .sections import ROOT
 from .settings import NoiseSettings, Settings
 from .start import Problem, Start, as_drift, with_first_amplitudes
 
+LONGEST_STEP = 0.1
+"""The largest change of velocity, in units, that a line search may try."""
+
 
 class NoiseNet(RegistrationNet):
     """The momentum `m` `[1, d, *grid]`, as in mermaid's shooting models, and the amplitudes `noise * noise_unit`.
@@ -44,6 +47,8 @@ class NoiseNet(RegistrationNet):
         self.layout = with_first_amplitudes(self.settings.noise.build(self.grid), self.grid)
         self.cohort: Cohort | None = None
         self.objective: MeanMismatch | CohortLikelihood | None = None
+        self.template: Tensor | None = None
+        """Stands in for the source during a run: smoothed as the target is on coarse scales, or estimated."""
         self.given: dict[str, Any] = {}
         self._shared_states = {"noise", "noise_unit"}
         self.create_registration_parameters()
@@ -78,15 +83,13 @@ class NoiseNet(RegistrationNet):
         return self.layout.with_amplitudes(self.amplitudes.detach().abs().double().cpu().numpy())
 
     def forward(self, I: Tensor, variables_from_optimizer: Any = None) -> Tensor:  # noqa: E741
-        return self.draw(I)
+        return self.draw(I if variables_from_optimizer is None or self.template is None else self.template.expand_as(I))
 
     def draw(self, sources: Tensor) -> Tensor:
         """The model's images for `sources` `[n, channels, *grid]`."""
         if sources.shape[2:] != self.grid.shape:
             raise InputError(f"The source has shape {tuple(sources.shape)}, but the model is for {self.grid.shape}.")
         images = as_tensor(sources, "The source image", self.m).flatten(0, 1)
-        if self.cohort is not None and self.settings.estimation.template == "estimate":
-            images = rescaled(torch.as_tensor(self.start.fit.template).to(images), self.grid.shape).expand_as(images)
         distinct = images[:1] if all(torch.equal(image, images[0]) for image in images[1:]) else images
         result = self.solver(distinct, self.momentum, self.layout.with_amplitudes(self.amplitudes))
         return self._arranged(result, sources)
@@ -96,7 +99,7 @@ class NoiseNet(RegistrationNet):
 
     def mean_image(self, images: Tensor) -> Tensor:
         """The estimate `[1, 1, *grid]` of the mean image, from what `forward` gave."""
-        return images[:1]
+        return images.mean(0, keepdim=True)
 
     @property
     def start(self) -> Start:
@@ -117,6 +120,7 @@ class NoiseNet(RegistrationNet):
             start.noise.with_amplitudes(self.given["noise"] * self.given["noise_unit"]) if inherited else start.noise
         )
         self.target = rescaled(cohort.mean, self.grid.shape)[None, None].to(self.m)
+        self.template = None if cohort.paired else rescaled(start.template, self.grid.shape).to(self.m)
         self.mask = None if start.mask is None else rescaled(start.mask, self.grid.shape).clamp(0, 1).to(self.m)
         if start.fit is not None and start.method == "likelihood":
             self.objective = CohortLikelihood(start.fit, None if frozen else self.m.detach().clone(), self.m)
@@ -147,6 +151,13 @@ class NoiseNet(RegistrationNet):
     def _check_names(self, parameters: Mapping[str, Any]) -> None:
         for key in parameters.keys() - self.state_dict().keys():
             raise InputError(f'Unknown parameter "{key}". The valid ones are {", ".join(self.state_dict())}.')
+
+    @torch.no_grad()
+    def is_far_from(self, known: Mapping[str, Tensor]) -> bool:
+        """Whether the parameters are too far from `known` ones for a step between them to be worth solving for."""
+        reach = 3 * (known["noise"] * self.noise_unit).abs().max() + min(self.grid.step)
+        moved = self.smoother.apply_smooth(self.m - known.get("m", self.m)).abs().max() / self.grid.scale
+        return bool(self.amplitudes.abs().max() > reach or moved > LONGEST_STEP)
 
     def share_momentum(self) -> None:
         """In batches, the one drift belongs to all images too."""

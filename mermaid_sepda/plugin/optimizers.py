@@ -32,9 +32,9 @@ class Descent:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.evaluate = optimizer, optimizer._closure
-        self.parameters: list[Tensor] = list(optimizer.model.parameters())
-        self.last: list[Tensor] | None = None
-        self.best: list[Tensor] | None = None
+        self.parameters: dict[str, Tensor] = dict(optimizer.model.named_parameters())
+        self.last: dict[str, Tensor] = {}
+        self.best: dict[str, Tensor] = {}
         self.least = math.inf
         settings = optimizer.optimizer_instance.defaults
         self.searching = settings.get("line_search_fn") == "backtracking"
@@ -44,34 +44,36 @@ class Descent:
     def __call__(self) -> Tensor:
         """The energy, with its gradient in the parameters. `lbfgs_ls` asks three times at each point."""
         energy: Tensor = self.optimizer.rec_energy
-        if self.last is not None and all(map(torch.equal, self.parameters, self.last)):
+        if self.last and all(torch.equal(p, self.last[name]) for name, p in self.parameters.items()):
             return energy
-        self.last = None
+        self.last = {}
         try:
             energy = self._checked()
         except ConvergenceError:
-            if self.best is None or not self.searching:
+            if not (self.best and self.searching):
                 raise
             return torch.full_like(energy, math.inf)  # the line search will try a shorter step
-        self.last = [p.detach().clone() for p in self.parameters]
+        self.last = {name: p.detach().clone() for name, p in self.parameters.items()}
         if energy.item() < self.least:
             self.best, self.least = self.last, energy.item()
         return energy
 
     def _checked(self) -> Tensor:
-        if all(p.isfinite().all() for p in self.parameters):
+        parameters = self.parameters.values()
+        if self.best and self.searching and self.optimizer.model.is_far_from(self.best):
+            raise ConvergenceError("The step is too long.")
+        if all(p.isfinite().all() for p in parameters):
             energy: Tensor = self.evaluate()
-            if energy.isfinite().all() and all(p.grad is None or p.grad.isfinite().all() for p in self.parameters):
+            if energy.isfinite().all() and all(p.grad is None or p.grad.isfinite().all() for p in parameters):
                 return energy
         raise ConvergenceError("The energy became NaN or infinite: lower the learning rate, or use lbfgs_ls.")
 
     def finish(self) -> None:
         """Weighs the last update too, and leaves the model at the best point."""
         self()
-        assert self.best is not None
         with torch.no_grad():
-            for parameter, value in zip(self.parameters, self.best, strict=True):
-                parameter.copy_(value)
+            for name, value in self.best.items():
+                self.parameters[name].copy_(value)
         self()
 
 
@@ -112,6 +114,9 @@ def _adapt_single_scale(module: Any) -> None:
         if cohort is None or cohort.given[0] is not outer.ISource or cohort.given[1] is not outer.ITarget:
             cohort = outer.sepda_cohort = Cohort(outer.ISource, outer.ITarget, outer.spacing, outer.params)
         self.model.prepare(cohort, self.criterion.similarity, getattr(outer, "sepda_parameters", None))
+        is_coarse = hasattr(outer, "scaleFactors") and self.n_scale != outer.scaleFactors[0]
+        if is_coarse and self.model.settings.estimation.warm_start:
+            self.nrOfIterations = 1  # every scale starts from the solution at full resolution
         with _descending(self) as descent:
             original(self)
             descent.finish()

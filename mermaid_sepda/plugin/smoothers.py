@@ -44,7 +44,7 @@ def kernel_of(smoother: Any) -> TabulatedKernel:
 
     def response(voxel: tuple[int, ...]) -> np.ndarray:
         impulse = torch.zeros(1, len(shape), *shape)
-        impulse[(0, slice(None), *voxel)] = 1
+        impulse.movedim((0, 1), (-2, -1))[voxel] = 1
         with torch.no_grad():
             smoothed = smoother.smooth(AdaptVal(impulse))[0, 0].double().cpu().numpy()
         return np.roll(smoothed, [-i for i in voxel], axes)

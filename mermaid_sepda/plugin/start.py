@@ -22,6 +22,7 @@ from .settings import Settings
 
 FIRST_AMPLITUDE = 0.1
 """Unless amplitudes are given, the noise starts by moving points this share of the narrowest profile's width."""
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,12 @@ class Start:
     method: str
     noise: Noise
     momentum: Tensor
+    template: Tensor
     mask: Tensor | None
     fit: Fit | None
     """What `estimate` found, if it was called."""
+    forward: Forward
+    """Gives the mean image at full resolution."""
 
 
 def with_first_amplitudes(noise: Noise, grid: Grid) -> Noise:
@@ -105,16 +109,31 @@ class Problem:
         several = "likelihood" in self.methods and len(cohort.targets) >= LEAST_IMAGES
         if method == "likelihood" or (several and options.warm_start):
             fit = self._estimate(method, momentum if known else None, mask)
-            return Start(method, self._start_from(fit), torch.as_tensor(fit.momentum).to(still), mask, fit)
+            momentum, template = (torch.as_tensor(x).to(still) for x in (fit.momentum, fit.template))
+            return Start(method, self._start_from(fit), momentum, template, mask, fit, self.forward)
         if options.warm_start:
-            source, target, grid = cohort.source, cohort.mean, cohort.grid
-            if not known:
-                match = register(source, target, grid.spacing, mask, kernel=self.forward.kernel, affine=False)
-                momentum = torch.as_tensor(match.momentum)
-            noise = match_blur(
-                lambda trial: self.forward(source[None], momentum, trial)[0], noise, target, grid, mask, self.correlate
+            noise, momentum = self._match_mean(noise, momentum if known else None, mask)
+        return Start(method, noise, momentum, cohort.source, mask, None, self.forward)
+
+    def _match_mean(self, noise: Noise, known: Tensor | None, mask: Tensor | None) -> tuple[Noise, Tensor]:
+        """Fits the amplitudes; with no `known` momentum, in turn with registering to the target less their blur."""
+        source, target, grid, forward = self.cohort.source, self.cohort.mean, self.cohort.grid, self.forward
+
+        def blurred(momentum: Tensor) -> tuple[Noise, Tensor]:
+            return match_blur(
+                lambda x: forward(source[None], momentum, x)[0], noise, target, grid, mask, self.correlate
             )
-        return Start(method, noise, momentum, mask, None)
+
+        if known is not None:
+            return blurred(known)[0], known
+        sharp, momentum = target, None
+        for _ in range(ROUNDS):
+            match = register(source, sharp, grid.spacing, mask, kernel=forward.kernel, affine=False, momentum=momentum)
+            momentum = torch.as_tensor(match.momentum)
+            noise, mean = blurred(momentum)
+            sharp = target - (mean - torch.as_tensor(match.warped)) * (target.std() / mean.std())
+        assert momentum is not None
+        return noise, momentum
 
     def _start_from(self, fit: Fit) -> Noise:
         if self.settings.estimation.warm_start:
