@@ -5,7 +5,9 @@ uv can still unpack it, so its packages travel unchanged in a folder that the `.
 """
 
 import ast
+import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,15 +43,20 @@ def index_settings() -> dict[str, str]:
 
 
 def unpack_mermaid(folder: Path) -> None:
-    local = os.environ.get("MERMAID_WHEEL")
-    requirement = f"mermaid @ {Path(local).resolve().as_uri()}" if local else MERMAID
+    if local := os.environ.get("MERMAID_WHEEL"):
+        if hashlib.sha256(Path(local).read_bytes()).hexdigest() != SHA256:
+            sys.exit(f"MERMAID_WHEEL: {local} is not the released wheel of {MERMAID}; its SHA-256 hash differs.")
+        shutil.unpack_archive(local, folder, "zip")
+        return
     command = [find_uv_bin(), "pip", "install", "--python", sys.executable, "--target", str(folder), "--no-deps"]
     command += ["--require-hashes", "--index-strategy", "unsafe-first-match", "--link-mode", "copy", "-r", "-"]
     done = subprocess.run(
-        command, input=f"{requirement} --hash=sha256:{SHA256}\n", text=True, env=index_settings() | dict(os.environ)
+        command, input=f"{MERMAID} --hash=sha256:{SHA256}\n", text=True, env=index_settings() | dict(os.environ)
     )
     if done.returncode:
-        sys.exit(f"Could not fetch {MERMAID}. To build offline, set MERMAID_WHEEL to the path of its wheel file.")
+        sys.exit(
+            f"Could not fetch {MERMAID}. To build offline, set MERMAID_WHEEL to the absolute path of its wheel file."
+        )
 
 
 def complete(wheel: Path, editable: bool) -> None:
