@@ -33,7 +33,7 @@ def first_guess(pair: Pair) -> Float[Tensor, "d 1+d"]:
     anchors = [(middle, middle), (_centroid(pair.source, points), _centroid(pair.target, points))]
     guesses = [torch.cat([to - turn @ origin, turn], 1) for (to, origin), turn in product(anchors, turns)]
     residuals = (pair.residual(transform(guess, points)) for guess in guesses)
-    left = torch.stack([torch.where(r.gain > 0, r.values.square().sum(), math.inf) for r in residuals])
+    left = torch.stack([r.values.square().sum() for r in residuals])
     return guesses[int(left.argmin())] if left.min() < CLEARLY_BETTER * left[0] else still
 
 

@@ -9,24 +9,30 @@ from torch import Tensor
 
 from ..errors import ConvergenceError
 from ..geometry.band import resample
-from ..geometry.grid import Grid
+from ..geometry.grid import Grid, mesh
 from ..geometry.jacobian import jacobian_determinant
 from ..geometry.kernel import Kernel
 from . import affine
-from .deformation import Deformation, band_for
+from .contrast import transfer
+from .deformation import Deformation, band_for, transform
 from .energy import Energy, State
 from .evidence import Information, NoiseLevel, likeliest_prior, noise_level
 from .pair import Pair, Residual
 from .prior import Modes, Prior
-from .solvers import minimise
+from .reading import nearest
+from .solvers import SOLVERS, minimise
 
-FIRST_PRIOR_SD = 0.03  # units
-STAGES = ((32, 0.4), (64, 0.7))  # cells to a unit, and the share of the band's radius
+FIRST_PRIOR_SD = 0.02  # units
+STAGES = ((32, 0.6), (64, 0.75))
+FIRST_EXPONENT, FINE_EXPONENT = 2.0, 1.6
+COARSE_ROUNDS = 3
+COARSE = 0.001  # cells to a unit, and the share of the band's radius
 REACH = 10.0
 ROUNDS = 12
+CONTRAST_SAMPLE, CONTRAST_LEAST = 50_000, 200
 USUAL_ITERATIONS = 40
 SETTLED = 0.05  # change in the number of unknowns that the images decide
-LOOSE, TIGHT = 0.02, 0.002  # nats for each of those unknowns
+LOOSE, TIGHT = 0.005, 0.001  # nats for each of those unknowns
 BARRIER_LENGTH = 0.05  # units
 LEAST_DETERMINANT = 0.21
 AGREEMENT = 0.02  # voxels, rms
@@ -48,13 +54,16 @@ class Continuation:
     """One registration in progress. `images` are the source, the target and the mask."""
 
     def __init__(self, grid: Grid, kernel: Kernel, images: tuple[Tensor, Tensor, Tensor], options: Options) -> None:
-        self.grid, self.images, self.options = grid, images, options
+        self.grid, self.options = grid, options
+        self.source, self.target, self.mask = images
+        self.remapped: Tensor | None = None  # the source in the target's contrast, if they differ
         self.history: list[float] = []
         modes, like = Modes(grid, kernel), images[0]
-        alpha = float(Prior(modes, 1.0).variances.sum()) / FIRST_PRIOR_SD**2
-        self.prior = Prior(modes, max(alpha, options.alpha or 0), affine=options.affine)
+        alpha = float(Prior(modes, 1.0, FIRST_EXPONENT).variances.sum()) / FIRST_PRIOR_SD**2
+        self.prior = Prior(modes, alpha, FIRST_EXPONENT, options.affine)
         self.deformation = Deformation(modes, 0, band_for(modes, 0, like), affine.identity(grid.dim, like))
         self.unknowns = like.new_zeros(grid.dim, grid.dim + 1)
+        self.shot = like.new_zeros(grid.dim, *self.deformation.band.nodes)  # the shooting's displacement, on any cells
         self.barrier = 1.0
         self.defect: Tensor | None = None
         self.noise: NoiseLevel | None = None
@@ -64,8 +73,10 @@ class Continuation:
         if momentum is None:
             self._coarse_stages()
         self._enter(math.inf, 1.0)
+        self.prior = replace(self.prior, exponent=FINE_EXPONENT)
         if momentum is not None:
             self.unknowns[:, self.grid.dim + 1 :] = self.deformation.coefficients(momentum)
+            self.shot = self.deformation.with_stable_steps(self.unknowns).displacement(self.unknowns)
         for _ in range(ROUNDS):
             self._solve(LOOSE)
             if self._adapt():
@@ -83,8 +94,10 @@ class Continuation:
         finer = [(128 * 2**k, 1.0) for k in range(6) if 128 * 2**k < 0.7 * voxels]
         for resolution, share in (*STAGES, *finer):
             self._enter(resolution, share)
-            self._solve(LOOSE)
-            self._adapt()
+            for _ in range(COARSE_ROUNDS):
+                self._solve(COARSE)
+                if self._next_noise(self.state.residual).effective > self.energy.noise / 2:
+                    break
 
     def _finish(self) -> str | None:
         """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
@@ -106,27 +119,48 @@ class Continuation:
     def _enter(self, resolution: float, share: float) -> None:
         """Moves to images of another resolution, and to the modes within a share of the band's radius."""
         modes = self.prior.modes
-        self.pair, self.noise = Pair(self.grid, *self.images, resolution), None
+        if share:
+            self._match_contrast()
+        source = self.source if self.remapped is None else self.remapped
+        self.pair, self.noise = Pair(self.grid, source, self.target, self.mask, resolution), None
+        self.solver = SOLVERS[self.options.solver]()
         count = int((modes.radius <= share * modes.radius[-1]).sum()) if share else 0
         self.unknowns = torch.nn.functional.pad(self.unknowns, (0, count - self.deformation.count))
         self.deformation = replace(self.deformation, count=count, band=band_for(modes, count, self.unknowns))
 
     def _solve(self, nats: float) -> bool:
         self.deformation = self.deformation.with_stable_steps(self.unknowns)
-        energy = Energy(self.pair, self.deformation, self.prior, 1.0, 0.0, self.defect)
-        z = torch.where(energy.sd > 0, self.unknowns / energy.sd, 0)
-        residual = energy(z).residual
+        points = self._points(self.pair.cells)
+        if self.deformation.count and self.options.noise_sd is None:
+            self.pair = self.pair.whitened_for(self.pair.residual(points))
+        residual = self.pair.residual(points)
         self.noise = self._next_noise(residual)
         pull = float(residual.slopes.square().sum()) / self.noise.effective
         stiffness = self.barrier * pull * BARRIER_LENGTH**2 / math.prod(self.deformation.band.nodes)
-        self.energy = replace(energy, noise=self.noise.effective, stiffness=stiffness)
-        state = self.energy(z)
+        self.energy = Energy(self.pair, self.deformation, self.prior, self.noise.effective, stiffness, self.defect)
+        state = self.energy(torch.where(self.energy.sd > 0, self.unknowns / self.energy.sd, 0))
         self.information = Information(self.energy, state)
         decided = self.information.determined(self.prior.variances[: self.deformation.count]) + 6
         left = self.options.iterations - len(self.history)
-        self.state, solved = minimise(self.energy, state, self.options.solver, nats * decided, left, self._report)
-        self.unknowns = self.state.z * energy.sd
+        self.state, solved = minimise(self.energy, state, self.solver, nats * decided, left, self._report)
+        self.unknowns = self.state.z * self.energy.sd
+        self.shot = self.state.displacement
         return solved
+
+    def _points(self, cells: tuple[int, ...]) -> Tensor:
+        """The map so far, on any cells."""
+        positions = mesh(self.grid.cells(cells), self.shot)
+        return transform(self.deformation.affine(self.unknowns), positions + resample(self.shot, cells))
+
+    def _match_contrast(self) -> None:
+        """Compares a sample of the target's voxels with the source's voxels that the map takes them to."""
+        stride = math.ceil((self.source.numel() / CONTRAST_SAMPLE) ** (1 / self.grid.dim))
+        cells = tuple(max(1, n // stride) for n in self.grid.shape)
+        here = self.grid.to_index(mesh(self.grid.cells(cells), self.shot))
+        inside = nearest(self.mask, here) > 0
+        if inside.sum() >= CONTRAST_LEAST:
+            seen, wanted = nearest(self.source, self.grid.to_index(self._points(cells))), nearest(self.target, here)
+            self.remapped = transfer(self.source, seen[inside], wanted[inside])
 
     def _next_noise(self, residual: Residual) -> NoiseLevel:
         """The residual's own level. On the voxels a level that the user gave takes over, by steps if it is lower."""
@@ -138,11 +172,12 @@ class Continuation:
     def _adapt(self) -> bool:
         """Moves the prior towards the likeliest one or the user's, and says whether it and the noise have settled."""
         count, last = self.deformation.count, self.prior
-        if self.options.alpha is None:
-            self.prior = likeliest_prior(last, self.unknowns[:, self.grid.dim + 1 :], self.information, REACH)
-        else:
-            self.prior = replace(last, alpha=max(self.options.alpha, last.alpha / REACH))
         quieter = self.energy.noise / self._next_noise(self.state.residual).effective
+        if self.options.alpha is None:
+            coefficients = self.unknowns[:, self.grid.dim + 1 :]
+            self.prior = likeliest_prior(last, coefficients, self.information, quieter, REACH)
+        else:
+            self.prior = replace(last, alpha=max(self.options.alpha, last.alpha / REACH), exponent=1.0)
         before = self.information.determined(last.variances[:count])
         after = self.information.determined(self.prior.variances[:count] * quieter)
         reached = self.options.alpha in (None, self.prior.alpha) and (self.options.noise_sd is None or quieter == 1)
@@ -161,6 +196,8 @@ class Continuation:
         return float(((gaps * edges).sum() / edges.sum().clamp_min(1e-30)).sqrt()), float(least)
 
     def _report(self, state: State) -> None:
-        self.history.append(float(state.residual.values.square().sum() / self.pair.count) / self.pair.variance)
+        self.history.append(
+            float(self.pair.difference(state.residual).square().sum() / self.pair.count) / self.pair.variance
+        )
         if self.options.progress:
             self.options.progress(1 - math.exp(-len(self.history) / USUAL_ITERATIONS))

@@ -69,7 +69,7 @@ class Energy:
             determinant = self.determinant(coarse)
             barrier = excess(determinant).square().sum() * (self.stiffness / 2)
         residual = self.pair.residual(points.detach())
-        pull = residual.slopes * (residual.values / self.noise)
+        pull = residual.slopes * (self.pair.whitening(residual.values) / self.noise)
         outputs, seeds = ([points, barrier], [pull, torch.ones_like(barrier)]) if barrier > 0 else ([points], [pull])
         (gradient,) = torch.autograd.grad(outputs, unknowns, seeds)
         mismatch, size = (x.square().sum(dtype=torch.float64) / 2 for x in (residual.values, z))

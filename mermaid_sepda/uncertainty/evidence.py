@@ -16,10 +16,11 @@ from .prior import Prior
 
 QUIETEST = 3e-3  # the least noise, as a share of the target's standard deviation
 LEAST_PRIOR_SD = 0.5  # voxels
-LAG_WINDOW = 0.03  # units
+LAG_WINDOW = 0.1  # units
 PATCHES = 12  # along the longest side
 EXPONENTS = np.linspace(1, 2.5, 16)
 BINS = 40
+WORTH_MOVING = 3.0  # nats
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class NoiseLevel:
 
 def noise_level(pair: Pair, residual: Residual) -> NoiseLevel:
     """The area is the sum over lags of the residual's autocorrelation times the gradient's, under a lag window."""
-    edges, floor = residual.slopes.square().sum(0), QUIETEST**2 * pair.variance
-    values = residual.values
+    values, slopes = residual.values, pair.whitening(residual.slopes)
+    edges, floor = slopes.square().sum(0), QUIETEST**2 * pair.variance
     variance = float((edges * values.square()).sum() / (edges * pair.weight.square()).sum().clamp_min(1e-30))
     if variance <= floor:
         return NoiseLevel(floor, 1.0)
-    lagged = _autocorrelation(values[None]) * _autocorrelation(residual.slopes)
+    lagged = _autocorrelation(values[None]) * _autocorrelation(slopes)
     lags = [np.fft.fftfreq(n, 1 / n) * h for n, h in zip(pair.cells, pair.step, strict=True)]
     window = [np.exp(-((lag[None] / LAG_WINDOW) ** 2) / 2) for lag in lags]
     return NoiseLevel(variance, max(1.0, float(separable.apply(separable.tensors(window, values), lagged))))
@@ -81,7 +82,9 @@ class Information:
         return float(self.dim * self.shares(variances).mean(1).sum())
 
 
-def likeliest_prior(prior: Prior, coefficients: Tensor, information: Information, reach: float) -> Prior:
+def likeliest_prior(
+    prior: Prior, coefficients: Tensor, information: Information, quieter: float, reach: float
+) -> Prior:
     """The alpha and exponent of the largest marginal likelihood, with no variance more than `reach` times larger.
 
     Each mode counts as one noisy reading of its true coefficient, with the shrinkage of the fit undone.
@@ -91,7 +94,7 @@ def likeliest_prior(prior: Prior, coefficients: Tensor, information: Information
     shares = information.shares(variances)
     first, second = shares.mean(1), np.square(shares).mean(1)
     shrinkage = np.clip(second / first, 1e-9, 1 - 1e-9)
-    weight, noise = first / shrinkage, variances * (1 / shrinkage - 1)
+    weight, noise = first / shrinkage, variances * (1 / shrinkage - 1) / quieter
     power = coefficients.double().square().mean(0).cpu().numpy() / shrinkage**2
 
     logs = np.log(abs(prior.modes.symbol[:count] / prior.modes.symbol[0]))
@@ -106,5 +109,8 @@ def likeliest_prior(prior: Prior, coefficients: Tensor, information: Information
     after = variances[0] * factors * np.exp(EXPONENTS[:, None] * logs)
     cost = (total * np.log(after + noise) + power / (after + noise)).sum(2)
     cost[((after > reach * before) & (after > noise / 10)).any(2)] = math.inf
+    cost[((after < before / reach) & (before > noise)).any(2)] = math.inf
     i, j = np.unravel_index(cost.argmin(), cost.shape)
+    if (total * np.log(before + noise) + power / (before + noise)).sum() - cost[i, j] < WORTH_MOVING * 2 / grid.dim:
+        return prior
     return replace(prior, alpha=min(prior.alpha / float(factors[i, 0, 0]), 1 / least), exponent=float(EXPONENTS[j]))

@@ -54,11 +54,15 @@ class Hessian:
         return (self._change(part)[0] for part in vectors.split(self._batch))
 
     def weigh(self, fields: Float[Tensor, "n d *cells"]) -> Float[Tensor, "n d *cells"]:
-        """W."""
+        """W, less what whitening takes from the long waves of the change in the image."""
         first, *others = zip(self._weights, fields.split(1, 1), strict=True)
         total = first[0] * first[1]
         for weight, component in others:
             total.addcmul_(weight, component)
+        if self.energy.pair.whitening.excess:
+            slopes, cosines, loss = self._whitened
+            lost = separable.apply(cosines, (fields * slopes).sum(1, keepdim=True)) * loss
+            total.addcmul_(slopes, separable.apply(separable.transposed(cosines), lost), value=-1)
         return total
 
     def _change(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,6 +89,12 @@ class Hessian:
     def _weights(self) -> Float[Tensor, "d d *cells"]:
         slopes, gather = self.state.residual.slopes, separable.transposed(self.to_pair)
         return torch.stack([separable.apply(gather, slopes * slope) for slope in slopes]) / self.energy.noise
+
+    @cached_property
+    def _whitened(self) -> tuple[Tensor, list[Tensor], Tensor]:
+        cosines, loss = self.energy.pair.whitening.loss(self.cells)
+        slopes = separable.apply(separable.transposed(self.to_pair), self.state.residual.slopes)
+        return slopes, cosines, loss / self.energy.noise
 
     @cached_property
     def _excess_slopes(self) -> Float[Tensor, "d d *nodes"] | None:

@@ -17,6 +17,7 @@ from ..geometry.grid import per_axis
 from .energy import Energy, State
 
 DENSE_UNKNOWNS = {2: 1500, 3: 2400}
+LEAK = 0.05
 WORTH_FACTORISING = 1.0  # a mode's data term over its prior term
 
 
@@ -24,7 +25,7 @@ def structure(energy: Energy, state: State, cells: tuple[int, ...]) -> Float[Ten
     """The outer products of the image gradient, each added to the cell that the shooting sends its voxel to."""
     pair, grid = energy.pair, energy.pair.grid
     matrix = energy.deformation.affine(state.z * energy.sd)[:, 1:]
-    slopes = matrix.mT @ state.residual.slopes.flatten(1)
+    slopes = matrix.mT @ pair.whitening(state.residual.slopes).flatten(1)
     turns = (pair.positions + state.displacement + per_axis(grid.step, matrix) / 2) / per_axis(grid.period, matrix)
     index = torch.zeros_like(turns[0], dtype=torch.long)
     for turn, size in zip(turns, cells, strict=True):
@@ -51,7 +52,7 @@ class Preconditioner:
         scale = (energy.sd[: self.columns] * sign).repeat(dim)
         gram = _gram(energy, weights, count).mul_(scale).mul_(scale[:, None])
         # The relative term keeps the matrix positive definite against rounding.
-        gram.diagonal().mul_(1 + 200 * torch.finfo(gram.dtype).eps).add_(1)
+        gram.diagonal().mul_(1 + LEAK).add_(1)
         self.factor = torch.linalg.cholesky(gram)
 
     def __call__(self, table: Float[Tensor, "d columns"]) -> Float[Tensor, "d columns"]:

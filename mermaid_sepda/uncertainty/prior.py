@@ -49,7 +49,7 @@ class Modes:
             if n >= len(order) or np.median(symbol[order[n * 3 // 4 : n * 5 // 4]]) < NEGLIGIBLE_SYMBOL * symbol[0]
         ]
         last = order[min([*faded, marks[-1], len(order) - 1])]
-        kept = order[(radius[order] <= radius[last]) & (abs(symbol[order]) > 1e-12 * symbol[0])]
+        kept = order[(radius[order] <= radius[last]) & (abs(symbol[order]) > NEGLIGIBLE_SYMBOL / 4 * symbol[0])]
 
         self.rows = np.stack(np.unravel_index(kept, sizes))  # [d, modes], rows of `separable.fourier`
         self.radius, self.symbol = radius[kept], symbol[kept]  # waves per unit length, and eigenvalues of K

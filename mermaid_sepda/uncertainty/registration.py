@@ -19,6 +19,7 @@ from ..geometry.spline_periodic import PeriodicSpline
 from .continuation import Continuation, Options
 from .deformation import transform
 from .energy import Energy, State
+from .pair import straight_line
 from .reading import as_labels, as_points, nearest, read_at
 from .solvers import SOLVERS
 
@@ -75,7 +76,7 @@ def register(
     noise_sd: float | None = None,
     affine: bool = True,
     solver: str = "lbfgs",
-    iterations: int = 400,
+    iterations: int = 1000,
     momentum: Array | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Registration:
@@ -106,12 +107,13 @@ def register(
     forward = transform(matrix, fit.pair.positions + fit.displacement)
     undone = transform(torch.linalg.inv(square)[:-1].roll(1, 1), fit.pair.positions)
     back = fit.paths.displacement(fit.deformation.quadrature(grid.shape), inverse=True)
-    gain = float(fit.state.residual.gain) * fixed_sd / moving_sd
+    warped = Spline(moving)(grid.to_index(forward)[None])[0]
+    gain, offset = map(float, straight_line(warped.double(), fixed.double(), weight))
     assert fit.noise is not None
     if progress:
         progress(1.0)
     return Registration(
-        warped=same_kind(Spline(moving)(grid.to_index(forward)[None])[0], source),
+        warped=same_kind(warped, source),
         map=same_kind(forward, source),
         inverse_map=same_kind(undone + PeriodicSpline(back, grid)(undone), source),
         momentum=same_kind(fit.deformation.momentum(fit.unknowns, grid.shape), source),
@@ -125,7 +127,7 @@ def register(
         noise_sd=fit.noise.variance**0.5 * fixed_sd,
         correlation_area=fit.noise.area,
         gain=gain,
-        offset=fixed_mean + float(fit.state.residual.offset) * fixed_sd - gain * moving_mean,
+        offset=offset,
         grid=grid,
         source=same_kind(moving, source),
         target=same_kind(fixed, source),

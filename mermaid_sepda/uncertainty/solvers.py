@@ -12,16 +12,17 @@ from .preconditioner import Preconditioner
 
 ARMIJO = 1e-4
 BACKTRACKS = 10
-MEMORY = 20
+MEMORY = 60
+PATIENCE = 2
 KRYLOV_PRODUCTS = 25
 
 
-class Direction(Protocol):
-    """Proposes a step from each of the successive states of one descent."""
+class Solver(Protocol):
+    """Proposes steps. One solver serves a run of energies that differ only in their weights and their defect."""
 
-    def __init__(self, energy: Energy, precondition: Preconditioner) -> None: ...
+    def begin(self, energy: Energy, precondition: Preconditioner) -> None: ...
 
-    def __call__(self, state: State) -> Tensor: ...
+    def step(self, state: State) -> Tensor: ...
 
 
 def dot(a: Tensor, b: Tensor) -> float:
@@ -29,40 +30,52 @@ def dot(a: Tensor, b: Tensor) -> float:
 
 
 class Lbfgs:
-    """The two-loop recursion, with the preconditioner as the first guess at the inverse Hessian."""
+    """The compact form of Byrd, Nocedal and Schnabel, with the preconditioner as the first inverse Hessian.
 
-    def __init__(self, energy: Energy, precondition: Preconditioner) -> None:
-        self.precondition = precondition
-        self.pairs: list[tuple[Tensor, Tensor, Tensor, float]] = []
-        self.last: tuple[State, Tensor] | None = None
+    The curvature it has learnt of the images is kept when the noise or the prior changes.
+    """
 
-    def __call__(self, state: State) -> Tensor:
-        solved = self.precondition(state.gradient)
+    def __init__(self) -> None:
+        self.energy: Energy | None = None
+        self.scale = 1.0
+
+    def begin(self, energy: Energy, precondition: Preconditioner) -> None:
+        dim = energy.pair.grid.dim
+        if self.energy is None:
+            self.steps = self.changes = energy.sd.new_zeros(0, dim * len(energy.sd), dtype=torch.float64)
+        else:
+            wider = (energy.sd / self.energy.sd).nan_to_num(1.0).repeat(dim)
+            data = (self.changes - self.steps) * wider * (self.energy.noise / energy.noise)
+            steps = self.steps / wider
+            convex = (steps * (data + steps)).sum(1) > 0
+            self.steps, self.changes = steps[convex], (data + steps)[convex]
+        self.energy, self.precondition = energy, precondition
+        self.last: State | None = None
+
+    def step(self, state: State) -> Tensor:
         if self.last is not None:
-            before, solved_before = self.last
-            step, change = state.z - before.z, state.gradient - before.gradient
+            step, change = state.z - self.last.z, state.gradient - self.last.gradient
             if (curvature := dot(step, change)) > 0:
-                self.pairs = [*self.pairs[1 - MEMORY :], (step, change, solved - solved_before, curvature)]
-        self.last = state, solved
-        left, shares = state.gradient, []
-        for step, change, solved_change, curvature in reversed(self.pairs):
-            shares.append(dot(step, left) / curvature)
-            left, solved = left.add(change, alpha=-shares[-1]), solved.add(solved_change, alpha=-shares[-1])
-        if self.pairs:
-            _, change, solved_change, curvature = self.pairs[-1]
-            solved = solved * (curvature / max(dot(change, solved_change), 1e-3 * curvature))
-        for step, change, _, curvature in self.pairs:
-            solved = solved.add(step, alpha=shares.pop() - dot(change, solved) / curvature)
-        return -solved
+                self.scale = curvature / dot(change, self.precondition(change))
+                self.steps = torch.cat([self.steps[1 - MEMORY :], step.view(1, -1)])
+                self.changes = torch.cat([self.changes[1 - MEMORY :], change.view(1, -1)])
+        self.last, gradient = state, state.gradient.view(-1, 1).double()
+        curvatures = self.steps @ self.changes.mT
+        shares = torch.linalg.solve_triangular(curvatures, self.steps @ gradient, upper=True)
+        solved = self.precondition((gradient - self.changes.mT @ shares).view_as(state.z).to(state.z)).view(-1, 1)
+        solved = solved * self.scale
+        missed = curvatures.diagonal()[:, None] * shares - self.changes @ solved.double()
+        total = solved + self.steps.mT @ torch.linalg.solve_triangular(curvatures.mT, missed, upper=False)
+        return -total.view_as(state.z).to(state.z)
 
 
 class GaussNewton:
     """Matrix-free preconditioned conjugate gradients, solved more exactly as the gradient falls."""
 
-    def __init__(self, energy: Energy, precondition: Preconditioner) -> None:
+    def begin(self, energy: Energy, precondition: Preconditioner) -> None:
         self.energy, self.precondition, self.first = energy, precondition, 0.0
 
-    def __call__(self, state: State) -> Tensor:
+    def step(self, state: State) -> Tensor:
         hessian = Hessian(self.energy, state)
         step, left = torch.zeros_like(state.z), -state.gradient
         search = self.precondition(left)
@@ -81,26 +94,31 @@ class GaussNewton:
         return step
 
 
-SOLVERS: dict[str, type[Direction]] = {"lbfgs": Lbfgs, "gauss_newton": GaussNewton}
+SOLVERS: dict[str, type[Solver]] = {"lbfgs": Lbfgs, "gauss_newton": GaussNewton}
 
 
 def minimise(
-    energy: Energy, state: State, solver: str, tolerance: float, iterations: int, report: Callable[[State], None]
+    energy: Energy, state: State, solver: Solver, tolerance: float, iterations: int, report: Callable[[State], None]
 ) -> tuple[State, bool]:
     """Descends from `state`, and says whether the next step promised less than `tolerance` nats."""
-    direction = SOLVERS[solver](energy, Preconditioner(energy, state))
-    gained = 0.0
+    solver.begin(energy, Preconditioner(energy, state))
+    energies = [state.energy]
     for _ in range(iterations):
-        step = direction(state)
+        step = solver.step(state)
         promised = -dot(step, state.gradient) / 2
-        if promised <= tolerance and gained <= 2 * tolerance:
+        if promised <= 1e-2 * tolerance or (promised <= tolerance and _stalled(energies, tolerance)):
             return state, True
         after = _line_search(energy, state, step, -2 * promised)
         if after is None:  # Near the minimum the energy's rounding hides what is left to gain.
             return state, promised <= 10 * tolerance
-        state, gained = after, state.energy - after.energy
+        state = after
+        energies.append(state.energy)
         report(state)
     return state, False
+
+
+def _stalled(energies: list[float], tolerance: float) -> bool:
+    return len(energies) > PATIENCE and energies[-1 - PATIENCE] - energies[-1] <= PATIENCE * tolerance
 
 
 def _line_search(energy: Energy, state: State, step: Tensor, slope: float) -> State | None:
