@@ -15,6 +15,8 @@ from ..geometry.grid import Grid
 from ..geometry.separable import along, partials
 from ..noise.families import Noise
 
+STRONGEST = 0.35
+"""In profile widths. Any mismatch that the drift leaves is lessened by blur, so a fit needs a bound."""
 ITERATIONS = 12
 SETTLED = 3e-3
 """A step that promises under this share of the misfit, or is under this share of the variances, is not taken."""
@@ -30,15 +32,28 @@ def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tens
     return rows.reshape(-1, image.numel())
 
 
+def ceiling_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
+    """How large a match of the mean may make each of the amplitudes in `noise`."""
+    amplitudes = torch.as_tensor(noise.amplitudes).to(like).abs()
+    lengths = torch.from_numpy(noise.lengths(grid)).to(like)
+    return torch.maximum(2 * amplitudes, STRONGEST * (lengths if amplitudes.dim() == 1 else lengths[:, None]))
+
+
 @torch.enable_grad()  # type: ignore[no-untyped-call]
 def match_blur(
-    mean_of: Callable[[Noise], Tensor], noise: Noise, target: Tensor, grid: Grid, mask: Tensor | None, correlate: bool
+    mean_of: Callable[[Noise], Tensor],
+    noise: Noise,
+    ceiling: Tensor,
+    target: Tensor,
+    grid: Grid,
+    mask: Tensor | None,
+    correlate: bool,
 ) -> tuple[Noise, Tensor]:
     """The amplitudes whose mean image is nearest to `target`, up to gain and offset if `correlate`, and that image."""
     inside = torch.ones_like(target, dtype=torch.bool).flatten() if mask is None else mask.flatten() > 0
     wanted = target.flatten()[inside].double()
     free = torch.linalg.qr(torch.stack([torch.ones_like(wanted), wanted], 1))[0][:, : 2 * correlate]
-    voxel = min(grid.step) ** 2
+    voxel, most = min(grid.step) ** 2, ceiling.flatten().square().to(wanted)
 
     def cleared(images: Tensor) -> Tensor:
         rows = images[..., inside].double()
@@ -56,7 +71,9 @@ def match_blur(
         jacobian, here = cleared(blurs(image, noise, grid)), variances.detach()
         normal = jacobian @ jacobian.T
         normal.diagonal().add_(1e-4 * normal.diagonal().max())  # holds profiles over flat background still
-        step = bounded_step(normal, gradient, here).clamp_max(8 * max(here.max().item(), voxel))
+        held = (here >= 0.999 * most) & (gradient < 0)
+        normal.diagonal()[held] *= 1e6
+        step = torch.minimum(bounded_step(normal, gradient, here), most - here)
         while -(gradient @ step) > SETTLED * misfit and step.norm() > SETTLED * here.norm():
             variances = (here + step).clamp_min(0).requires_grad_()
             if (trial := evaluate(variances))[2] < misfit:

@@ -1,5 +1,6 @@
 """What the noise models share: their parameters, and how a run sets them up."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -71,7 +72,8 @@ class NoiseNet(RegistrationNet):
     def amplitudes(self) -> Tensor:
         """In units where the longest side is 1. Their signs have no meaning."""
         amplitudes: Tensor = self.noise * self.noise_unit
-        return amplitudes
+        ceiling = None if self.cohort is None else self.start.ceiling
+        return amplitudes if ceiling is None else amplitudes.clamp(-ceiling, ceiling)
 
     @property
     def momentum(self) -> Tensor:
@@ -128,6 +130,18 @@ class NoiseNet(RegistrationNet):
             self.objective = MeanMismatch(similarity, self.target[0, 0], noise, self.grid, frozen)
         self._set_noise(noise, self.objective.unit)
         self.cohort = cohort
+
+    def conclude(self) -> None:
+        """Called when a run ends. Leaves no parameter past its ceiling, and says if any has reached it."""
+        if (ceiling := self.start.ceiling) is not None and (
+            count := int((self.amplitudes.abs() > 0.99 * ceiling).sum())
+        ):
+            self._set_noise(self.current_noise(), self.noise_unit)
+            warnings.warn(
+                f"{count} amplitudes stopped at their upper bound: the target differs from the source by more than "
+                f"drift and noise explain. If the noise is truly this strong, start it higher in {ROOT}.noise.amplitudes.",
+                stacklevel=2,
+            )
 
     def _problem(self, cohort: Cohort, given: Mapping[str, Any]) -> Problem:
         self._check_names(given)

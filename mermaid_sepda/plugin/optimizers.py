@@ -120,6 +120,7 @@ def _adapt_single_scale(module: Any) -> None:
         with _descending(self) as descent:
             original(self)
             descent.finish()
+        self.model.conclude()
         self.sepda_finished = True
 
     @_wraps(single, "set_model_state_dict")

@@ -14,7 +14,7 @@ from ..geometry.arrays import as_mask, as_tensor
 from ..geometry.grid import Grid
 from ..noise.families import Noise
 from ..uncertainty.registration import register
-from .blur import match_blur
+from .blur import ceiling_of, match_blur
 from .cohort import Cohort, read_array
 from .forward import Forward
 from .sections import ROOT
@@ -33,6 +33,8 @@ class Start:
     noise: Noise
     momentum: Tensor
     template: Tensor
+    ceiling: Tensor | None
+    """The largest amplitudes that a match of the mean may reach."""
     mask: Tensor | None
     fit: Fit | None
     """What `estimate` found, if it was called."""
@@ -110,18 +112,22 @@ class Problem:
         if method == "likelihood" or (several and options.warm_start):
             fit = self._estimate(method, momentum if known else None, mask)
             momentum, template = (torch.as_tensor(x).to(still) for x in (fit.momentum, fit.template))
-            return Start(method, self._start_from(fit), momentum, template, mask, fit, self.forward)
+            ceiling = ceiling_of(fit.noise, cohort.grid, still) if method == "mean" else None
+            return Start(method, self._start_from(fit), momentum, template, ceiling, mask, fit, self.forward)
+        ceiling = ceiling_of(noise, cohort.grid, still)
         if options.warm_start:
-            noise, momentum = self._match_mean(noise, momentum if known else None, mask)
-        return Start(method, noise, momentum, cohort.source, mask, None, self.forward)
+            noise, momentum = self._match_mean(noise, ceiling, momentum if known else None, mask)
+        return Start(method, noise, momentum, cohort.source, ceiling, mask, None, self.forward)
 
-    def _match_mean(self, noise: Noise, known: Tensor | None, mask: Tensor | None) -> tuple[Noise, Tensor]:
+    def _match_mean(
+        self, noise: Noise, ceiling: Tensor, known: Tensor | None, mask: Tensor | None
+    ) -> tuple[Noise, Tensor]:
         """Fits the amplitudes; with no `known` momentum, in turn with registering to the target less their blur."""
         source, target, grid, forward = self.cohort.source, self.cohort.mean, self.cohort.grid, self.forward
 
         def blurred(momentum: Tensor) -> tuple[Noise, Tensor]:
             return match_blur(
-                lambda x: forward(source[None], momentum, x)[0], noise, target, grid, mask, self.correlate
+                lambda x: forward(source[None], momentum, x)[0], noise, ceiling, target, grid, mask, self.correlate
             )
 
         if known is not None:
