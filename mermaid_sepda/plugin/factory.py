@@ -13,6 +13,7 @@ NOISE_MODELS = {
 }
 MODELS: dict[str, tuple[str, str, str, bool, str]] = {
     **{name: ("noise_models", net, "NoiseLoss", False, about) for name, (net, about) in NOISE_MODELS.items()},
+    "epdiff_laplace": ("laplace_model", "LaplaceNet", "LaplaceLoss", True, "EPDiff shooting with a Laplace posterior"),
 }
 """By name: the module in this folder, its network and loss classes, whether it uses a map, and a description."""
 
@@ -31,6 +32,9 @@ def install() -> None:
 
 def adapt(module: ModuleType) -> None:
     """Teaches one of mermaid's modules about our models, just after it has run, if it needs to know."""
-    homes = {"mermaid.simple_interface": "interface", "mermaid.multiscale_optimizer": "optimizers"}
-    if module.__name__ in homes:
-        import_module(f".{homes[module.__name__]}", __package__).adapt(module)
+    homes = {
+        "mermaid.simple_interface": ["interface"],
+        "mermaid.multiscale_optimizer": ["optimizers", "laplace_optimizer"],
+    }
+    for home in homes.get(module.__name__, []):
+        import_module(f".{home}", __package__).adapt(module)

@@ -19,6 +19,16 @@ def identity(dim: int, like: Tensor) -> Float[Tensor, "d 1+d"]:
     return torch.eye(dim + 1).to(like)[1:]
 
 
+def as_rows(square: Float[Tensor, "d+1 d+1"]) -> Float[Tensor, "d 1+d"]:
+    """From a matrix that acts on (position, 1) to a shift followed by the matrix's columns."""
+    return square[:-1].roll(1, 1)
+
+
+def as_square(rows: Float[Tensor, "d 1+d"]) -> Float[Tensor, "d+1 d+1"]:
+    """The reverse of `as_rows`."""
+    return torch.cat([rows.roll(-1, 1), torch.eye(len(rows) + 1).to(rows)[-1:]])
+
+
 def first_guess(pair: Pair) -> Float[Tensor, "d 1+d"]:
     """The identity, unless another guess leaves clearly less of the target unexplained."""
     dim, points = pair.grid.dim, pair.positions

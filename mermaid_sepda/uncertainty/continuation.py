@@ -1,4 +1,4 @@
-"""The schedule of a registration: affine, then coarse to fine, with the noise and the prior re-estimated between solves."""
+"""The schedule of a registration: affine, then coarse to fine, with the noise and the prior re-estimated on the way."""
 
 import math
 from collections.abc import Callable
@@ -26,6 +26,7 @@ FIRST_PRIOR_SD = 0.02  # units
 STAGES = ((32, 0.6), (64, 0.75))
 FIRST_EXPONENT, FINE_EXPONENT = 2.0, 1.6
 COARSE_ROUNDS = 3
+QUIETER = 2
 COARSE = 0.001  # cells to a unit, and the share of the band's radius
 REACH = 10.0
 ROUNDS = 12
@@ -68,10 +69,12 @@ class Continuation:
         self.defect: Tensor | None = None
         self.noise: NoiseLevel | None = None
 
-    def run(self, momentum: Tensor | None) -> str | None:
-        """Fits the map, starting from `momentum` if there is one. Returns why it has not converged, if so."""
+    def run(self, momentum: Tensor | None, start: Tensor | None) -> str | None:
+        """Fits the map, from a momentum and an affine start if given. Returns why it has not converged, if so."""
+        if start is not None:
+            self.deformation = replace(self.deformation, start=start)
         if momentum is None:
-            self._coarse_stages()
+            self._coarse_stages(search=start is None)
         self._enter(math.inf, 1.0)
         self.prior = replace(self.prior, exponent=FINE_EXPONENT)
         if momentum is not None:
@@ -83,10 +86,11 @@ class Continuation:
                 break
         return self._finish()
 
-    def _coarse_stages(self) -> None:
+    def _coarse_stages(self, search: bool) -> None:
         if self.options.affine:
             self._enter(STAGES[0][0], 0.0)
-            self.deformation = replace(self.deformation, start=affine.first_guess(self.pair))
+            if search:
+                self.deformation = replace(self.deformation, start=affine.first_guess(self.pair))
             self._solve(TIGHT)
             self.deformation = replace(self.deformation, start=self.deformation.affine(self.unknowns))
             self.unknowns = torch.zeros_like(self.unknowns)
@@ -96,7 +100,7 @@ class Continuation:
             self._enter(resolution, share)
             for _ in range(COARSE_ROUNDS):
                 self._solve(COARSE)
-                if self._next_noise(self.state.residual).effective > self.energy.noise / 2:
+                if self._next_noise(self.state.residual).effective > self.energy.noise / QUIETER:
                     break
 
     def _finish(self) -> str | None:

@@ -16,6 +16,7 @@ from ..geometry.jacobian import jacobian_determinant
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.spline import Spline
 from ..geometry.spline_periodic import PeriodicSpline
+from .affine import as_rows, as_square
 from .continuation import Continuation, Options
 from .deformation import transform
 from .energy import Energy, State
@@ -78,6 +79,7 @@ def register(
     solver: str = "lbfgs",
     iterations: int = 1000,
     momentum: Array | None = None,
+    start: ArrayLike | Tensor | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Registration:
     """The most probable map from `target` positions to `source` positions. Both images lie on one grid.
@@ -85,13 +87,15 @@ def register(
     It minimises |gain * source(map) + offset - target|^2 / (2 noise_sd^2) + alpha / 2 <m, K m> over the initial
     momentum m, the affine part, the gain and the offset, counting the target's voxels where `mask` is not zero.
     `alpha` and `noise_sd` are estimated unless given. `solver` is "lbfgs" or "gauss_newton", and `iterations` bounds
-    its steps over all stages. A `momentum` to start from replaces the affine start and the coarse stages.
+    its steps over all stages. A `start` matrix, like `Registration.affine`, replaces the search for an affine start, and
+    stays as it is if `affine` is false. A `momentum` to start from replaces the coarse stages too.
     """
     moving = as_image(source, "source").detach()
     fixed = as_image(target, "target", moving, moving.shape).detach()
     grid = Grid(moving.shape, spacing)
     weight = torch.ones_like(fixed) if mask is None else as_mask(mask, fixed, grid.shape)
-    start = None if momentum is None else as_tensor(momentum, "momentum", fixed, (grid.dim, *grid.shape)).detach()
+    push = None if momentum is None else as_tensor(momentum, "momentum", fixed, (grid.dim, *grid.shape)).detach()
+    turn = None if start is None else _affine_start(start, fixed)
     _check(alpha, noise_sd, solver, iterations)
     moving_mean, moving_sd = _standard(moving, "source")
     fixed_mean, fixed_sd = _standard(fixed[weight > 0], "target")
@@ -99,13 +103,12 @@ def register(
     images = (moving - moving_mean) / moving_sd, (fixed - fixed_mean) / fixed_sd, weight
     options = Options(alpha, noise_sd and noise_sd / fixed_sd, affine, solver, iterations, progress)
     fit = Continuation(grid, kernel or GaussianKernel(), images, options)
-    problem = fit.run(start)
+    problem = fit.run(push, turn)
 
     matrix = fit.deformation.affine(fit.unknowns)
-    square = torch.block_diag(matrix[:, 1:], matrix.new_ones(1, 1))
-    square[:-1, -1] = matrix[:, 0]
+    square = as_square(matrix)
     forward = transform(matrix, fit.pair.positions + fit.displacement)
-    undone = transform(torch.linalg.inv(square)[:-1].roll(1, 1), fit.pair.positions)
+    undone = transform(as_rows(torch.linalg.inv(square)), fit.pair.positions)
     back = fit.paths.displacement(fit.deformation.quadrature(grid.shape), inverse=True)
     warped = Spline(moving)(grid.to_index(forward)[None])[0]
     gain, offset = map(float, straight_line(warped.double(), fixed.double(), weight))
@@ -144,6 +147,13 @@ def _check(alpha: object, noise_sd: object, solver: str, iterations: object) -> 
         raise InputError(f"solver must be one of {', '.join(SOLVERS)}, not {solver!r}.")
     if not isinstance(iterations, Integral) or int(iterations) < 1:
         raise InputError(f"iterations must be a positive whole number, not {iterations!r}.")
+
+
+def _affine_start(start: ArrayLike | Tensor, like: Tensor) -> Tensor:
+    square = as_tensor(start, "start", like, (like.dim() + 1,) * 2).detach()
+    if not torch.allclose(as_square(as_rows(square)), square, atol=1e-6) or torch.linalg.det(square) < 1e-6:
+        raise InputError("start must be an affine matrix with last row (0, ..., 0, 1) and a positive determinant.")
+    return as_rows(square)
 
 
 def _standard(values: Tensor, name: str) -> tuple[float, float]:

@@ -1,0 +1,87 @@
+"""The spectrum of the Hessian, and credible ellipses over the image. Figures are made without pyplot."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.collections import EllipseCollection
+from matplotlib.figure import Figure, FigureBase
+from numpy.typing import NDArray
+from scipy.special import chdtri
+
+from ..geometry.arrays import Array
+from ..uncertainty.posterior import Posterior
+
+ACROSS = 22  # ellipses along the longest side
+
+
+def plot_spectrum(posteriors: Posterior | Sequence[Posterior], ax: Axes | None = None) -> FigureBase:
+    """One curve for each posterior, labelled by its alpha. Above 1 the images say more than the prior."""
+    ax = ax or Figure((5.5, 4), layout="constrained").subplots()
+    for post in [posteriors] if isinstance(posteriors, Posterior) else posteriors:
+        values = _plain(post.eigenvalues)
+        ax.semilogy(
+            np.arange(1, len(values) + 1), values, label=f"\N{GREEK SMALL LETTER ALPHA} = {post.match.alpha:.3g}"
+        )
+    ax.axhline(1, color="0.5", linewidth=0.8, linestyle=":")
+    ax.set(xlabel="index", ylabel="eigenvalue", title="Prior-preconditioned Hessian")
+    ax.legend(frameon=False)
+    return ax.figure
+
+
+def plot_ellipses(post: Posterior, ax: Axes | None = None, level: float = 0.95) -> FigureBase:
+    """Credible ellipses on a lattice over the target, enlarged by a stated factor so that they can be seen.
+
+    A volume is shown in its three middle planes, or in the first of them on a given `ax`, with in-plane ellipses.
+    """
+    grid, target, covariance = post.grid, _plain(post.match.target), _plain(post.covariance)
+    planes = [(0, 1)] if grid.dim == 2 else [(1, 2), (0, 2), (0, 1)][: 1 if ax else 3]
+    axes = (
+        [ax]
+        if ax
+        else Figure((5.5 * len(planes), 5.8), layout="constrained").subplots(1, len(planes), squeeze=False)[0]
+    )
+    pitch = grid.scale / ACROSS
+    strides = [max(1, round(pitch / h)) for h in grid.spacing]
+    reach = math.sqrt(chdtri(2, 1 - level))
+    informed = np.quantile(_plain(post.sd), 0.1)  # Sizes are set where the images say something.
+    zoom = float(f"{0.22 * pitch / (reach * informed):.1g}")
+    for panel, (a, b) in zip(axes, planes, strict=True):
+        cut = tuple(slice(None) if i in (a, b) else n // 2 for i, n in enumerate(grid.shape))
+        (down, across), pixels = (grid.spacing[a], grid.spacing[b]), target[cut]
+        panel.imshow(
+            pixels,
+            "gray",
+            extent=(-across / 2, (pixels.shape[1] - 0.5) * across, (len(pixels) - 0.5) * down, -down / 2),
+        )
+        rows, columns = (
+            x.ravel() for x in np.meshgrid(*[np.arange(strides[i] // 2, grid.shape[i], strides[i]) for i in (a, b)])
+        )
+        variances, directions = np.linalg.eigh(covariance[cut][rows, columns][:, [b, a]][:, :, [b, a]])
+        short, long = 2 * zoom * reach * np.sqrt(variances.clip(0)).T
+        shown = long <= max(1.3 * pitch, np.quantile(long, 0.15))
+        angles = np.degrees(np.arctan2(directions[:, 1, 1], directions[:, 0, 1]))
+        centres = np.stack([columns * across, rows * down], 1)
+        ellipses = EllipseCollection(
+            long[shown],
+            short[shown],
+            angles[shown],
+            units="xy",
+            offsets=centres[shown],
+            offset_transform=panel.transData,
+        )
+        ellipses.set(facecolor="none", edgecolor="#ff9f1c", linewidth=0.9)
+        panel.add_collection(ellipses, autolim=False)
+        panel.plot(*centres[~shown].T, "x", color="#ff9f1c", markersize=2.5, markeredgewidth=0.6)
+        panel.set(xlabel=f"axis {b}", ylabel=f"axis {a}")
+    times = "\N{MULTIPLICATION SIGN}"
+    axes[len(axes) // 2].set_title(
+        f"{level:.0%} ellipses at {zoom:g} times their size ({times}: too large to draw)", fontsize=10
+    )
+    return axes[0].figure
+
+
+def _plain(array: Array) -> NDArray[np.float64]:
+    return np.asarray(torch.as_tensor(array).detach().cpu().numpy())
