@@ -1,5 +1,6 @@
 """The paper's four noise cases, the real templates they are tried on, and cohorts from the independent sampler."""
 
+import gzip
 import hashlib
 import os
 from dataclasses import dataclass
@@ -31,20 +32,41 @@ class Scene:
     momentum: np.ndarray
 
 
+def oasis():
+    import nrrd
+
+    return np.array([nrrd.read(str(path))[0].squeeze() for path in sorted((data_folder() / "oasis2d").glob("*.nrrd"))])
+
+
 def scene(name="brain"):
     """The paper's brain, or an OASIS slice or a sagittal head under the same momentum; all 128 x 128."""
     case = np.load(data_folder() / "brain_pair/case.npz")
     if name == "brain":
         template = case["template"]
     elif name == "oasis":
-        import nrrd
-
-        template = nrrd.read(str(data_folder() / "oasis2d/oasis2d_0007.nrrd"))[0].squeeze()
+        template = oasis()[7]
     else:
         from PIL import Image
 
         template = np.asarray(Image.open(data_folder() / "fair/MRIhead-R.jpg").convert("L")) / 255
     return Scene(np.ascontiguousarray(template, np.float32), case["momentum"].astype(np.float32))
+
+
+def volume():
+    """MNI152 reduced to 64^3, a drift of about two voxels, and 27 Gaussian profiles."""
+    from scipy.ndimage import gaussian_filter, zoom
+
+    (path,) = (data_folder() / "mni152").glob("*.nii.gz")
+    # The file ends with its uint8 voxels; reading them so lets this run where there is no ITK.
+    voxels = np.frombuffer(gzip.decompress(path.read_bytes())[-197 * 233 * 189 :], np.uint8)
+    full = voxels.reshape(189, 233, 197).astype(np.float32) / 255
+    template = zoom(gaussian_filter(full, 1.2), 64 / np.array(full.shape), order=1)
+    push = gaussian_filter(np.random.default_rng(0).normal(size=template.shape), 5)
+    momentum = np.stack(np.gradient(template)) * push / push.std() * 12
+    centres = np.indices((3, 3, 3)).reshape(3, -1).T * 0.22 + 0.28
+    i = np.arange(1, 28)
+    noise = GaussianNoise(centres, 0.1, 0.006 + 0.0004 * (i + 2 * np.sin(i)))
+    return Scene(template, momentum.astype(np.float32)), noise
 
 
 def true_noise(case):
@@ -59,6 +81,11 @@ def true_noise(case):
     if case == "gaussian_square":
         return GaussianNoise(paper_method.square_centres(), 0.1, amplitudes)
     return GaussianNoise(paper_method.hexagonal_centres(), 0.008**0.5, amplitudes)
+
+
+def three_gaussians():
+    """The centres of the paper's Experiment B. It gives no width or amplitude; ours are narrower than the lattice's."""
+    return GaussianNoise([(0.617, 0.447), (0.406, 0.681), (0.314, 0.251)], 0.07, [0.012] * 3)
 
 
 def fields(noise, grid):
@@ -87,6 +114,17 @@ def cohort(template, momentum, noise, count=500, seed=0, spacing=None, steps=32)
     """The images that `particle_sampler.sample` gives."""
     maps = traced_maps(momentum, noise, count, seed, spacing, steps)
     return np.array([particle_sampler.map_coordinates(template, x, order=3, mode="nearest") for x in maps], np.float32)
+
+
+def follow_ups(baselines, times, momentum, noise, seed):
+    """Each baseline after its own time. Running for time t is running for 1 with t m and sqrt(t) sigma."""
+    images = np.empty_like(baselines)
+    for k, time in enumerate(np.unique(times).tolist()):
+        (subjects,) = np.nonzero(times == time)
+        scaled = noise.with_amplitudes(noise.amplitudes * time**0.5)
+        for i, points in zip(subjects, traced_maps(momentum * time, scaled, len(subjects), 100 * seed + k), strict=True):
+            images[i] = particle_sampler.map_coordinates(baselines[i], points, order=3, mode="nearest")
+    return images
 
 
 def corrupted(images, seed, gain=0.1, bias=0.05, pixel=0.03):

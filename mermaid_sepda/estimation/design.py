@@ -13,12 +13,15 @@ from torch import Tensor
 
 from ..dynamics.flow import Model
 from ..dynamics.response import Response, respond
+from ..errors import InputError
 from ..geometry import separable
+from ..geometry.band import Band
 from ..noise.families import Noise, phase_shares
 from .basis import Basis
 
 Columns = Float[Tensor, "p d k"]
 """The displacement that each field gives per root of time, at unit amplitude."""
+MAX_VARIANCES = 2048
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Freedom:
     anisotropic: bool = False
     phases: int = 1
     duration: float = 1.0
+
+    def check(self, noise: Noise) -> None:
+        if noise.count(self.dim) * self.phases * self.dim**self.anisotropic > MAX_VARIANCES:
+            raise InputError(
+                f"That is over {MAX_VARIANCES} amplitudes: use fewer profiles or phases, or isotropic noise."
+            )
 
     def table(self, values: Tensor) -> Float[Tensor, "phases p 1_or_d"]:
         """Lays out one value for each fitted variance."""
@@ -69,24 +78,36 @@ def still_design(noise: Noise, basis: Basis, freedom: Freedom) -> Design:
     return Design(freedom, [1.0], still_columns(noise, basis)[None])
 
 
-def carried_design(model: Model, basis: Basis, times: Tensor, freedom: Freedom) -> tuple[Design, Response]:
-    """The design under the model's drift for subjects with these `times`, and the response at the model's own time."""
+@dataclass(frozen=True)
+class Carried:
+    """A model's columns at the shortest, mean and longest of some times, and its response at the mean."""
+
+    model: Model
+    response: Response
+    horizons: list[float]
+    stacked: Float[Tensor, "horizons p d k"]
+
+    def design(self, freedom: Freedom) -> Design:
+        return Design(freedom, self.horizons, self.stacked)
+
+
+def carry(model: Model, basis: Basis, times: Tensor | None = None) -> Carried:
     response = respond(model, curved=False)
     if model.momentum is None:
-        return still_design(model.noise, basis, freedom), response
-    horizons = sorted({float(times.min()), model.time, float(times.max())})
+        return Carried(model, response, [model.time], still_columns(model.noise, basis)[None])
+    horizons = sorted({model.time} if times is None else {float(times.min()), model.time, float(times.max())})
     columns = []
     for time in horizons:
         at = response if time == model.time else respond(replace(model, time=time), curved=False)
         endpoint = at.sensitivity[0, :, :, 0] / time**0.5
-        columns.append(relative(at, endpoint.flatten(0, 1), basis).unflatten(0, endpoint.shape[:2]))
-    return Design(freedom, horizons, torch.stack(columns)), response
+        columns.append(relative(at.band, at.drift, endpoint.flatten(0, 1), basis).unflatten(0, endpoint.shape[:2]))
+    return Carried(model, response, horizons, torch.stack(columns))
 
 
-def relative(response: Response, changes: Float[Tensor, "n d *nodes"], basis: Basis) -> Float[Tensor, "n k"]:
+def relative(band: Band, drift: Tensor, changes: Float[Tensor, "n d *nodes"], basis: Basis) -> Float[Tensor, "n k"]:
     """Small changes of the map as displacements e of the drifted reference: map(x) = drift map(x + e(x))."""
-    band, dim = response.band, basis.grid.dim
-    slopes = torch.stack(separable.partials(band.local, response.drift), -1).movedim(0, -2)
+    dim = basis.grid.dim
+    slopes = torch.stack(separable.partials(band.local, drift), -1).movedim(0, -2)
     undo = torch.linalg.inv(slopes + torch.eye(dim, dtype=slopes.dtype, device=slopes.device)).movedim((-2, -1), (0, 1))
     readers = band.reader(basis.samples)
     parts = [basis.project(separable.apply(readers, (undo * part[:, None]).sum(2))) for part in changes.split(32)]

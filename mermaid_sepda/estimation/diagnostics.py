@@ -11,14 +11,15 @@ MOST_JUDGED = 64
 
 
 def atypicality(likelihood: Likelihood, parameters: Tensor, count: int) -> Tensor:
-    """Each subject's squared deformation over what the model expects: the larger of that within the noise fields and
-    that in all that the image shows. It is near 1 for a typical subject."""
+    """Each subject's squared deformation over what the model expects, which is near 1 if the subject is typical.
+
+    It is the larger of that ratio along the noise fields and that in all that the image shows.
+    """
     ratios = parameters.new_zeros(count)
-    for group, fields, variances, factor in likelihood.factors(parameters):
-        white = torch.linalg.solve_triangular(factor, group.readings.T, upper=False)
-        scaled = torch.linalg.solve_triangular(factor, (fields * variances[:, None].sqrt()).flatten(1), upper=False)
-        within = (scaled.T @ white).square().sum(0) / scaled.square().sum().clamp_min(1)
-        ratios[group.subjects] = torch.maximum(within, white.square().mean(0))
+    for law in likelihood.marginals(parameters):
+        along = (law.matched - law.endpoints @ law.overlap).square() @ law.variances
+        expected = (law.posterior * law.overlap).sum().clamp_min(1)
+        ratios[law.group.subjects] = torch.maximum(along / expected, law.distances() / len(law.diagonal))
     return ratios
 
 
@@ -31,17 +32,17 @@ def explained_variance(observation: Observation, likelihood: Likelihood, paramet
     training, held_out = split(observation.groups)
     parameters = Likelihood(training, design).maximise(parameters, free, tolerance=2.0)[0]
     subjects = sorted(subject for group in held_out for subject in group.subjects)[:MOST_JUDGED]
-    moves = alignment.parameters[:, : view.moving]
     still = alignment.parameters.clone()
-    still[:, : view.moving] = alignment.spans[:, None] * moves.mean(0)
+    still[:, : view.moving] = alignment.spans[:, None] * still[:, : view.moving].mean(0)
     moved = still.clone()
-    judged = Likelihood([group.subset(set(subjects)) for group in held_out], design)
-    for group, fields, variances, factor in judged.factors(parameters):
-        weights = torch.cholesky_solve(group.readings.T, factor).T @ (fields * variances[:, None]).flatten(1)
-        moved[group.subjects, : view.moving] += weights.to(moved) @ design.columns(group.time).flatten(1).T
-    before = after = 0.0
+    for law in Likelihood([group.subset(set(subjects)) for group in held_out], design).marginals(parameters):
+        moved[law.group.subjects, : view.moving] += (
+            law.endpoints.to(moved) @ design.columns(law.group.time).flatten(1).T
+        )
+    sums = still.new_zeros(2)
     for reference, batch in alignment.pairs(view, subjects):
-        observed = view.observe(alignment.cohort.standardised(batch))
-        before += float(reference.misfit(still[batch], observed)[0].sum())
-        after += float(reference.misfit(moved[batch], observed)[0].sum())
-    return 1 - after / before if before > 1e-8 * view.weight.numel() * len(subjects) else 0.0
+        observed = alignment.observed(view, batch)
+        for i, state in enumerate((still, moved)):
+            sums[i] += (reference.residual(state[batch], observed)[0].square() * view.weight).sum()
+    before, after = sums.tolist()
+    return float(1 - after / before) if before > 1e-8 * view.weight.numel() * len(subjects) else 0.0

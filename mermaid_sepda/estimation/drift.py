@@ -19,14 +19,16 @@ from ..geometry.jacobian import stretch
 from ..geometry.spline import Spline
 from .view import Reference, View
 
-STIFFNESS = 1e-3
+STIFFNESS = 2e-3
 """Velocities that the kernel weakens to this share of its peak are held back by half."""
+ROUGHNESS = 0.02
+"""Added to the kernel in the penalty. Momentum that the kernel hides still steers the flow, so it is not free."""
 LEAST_STRETCH = 0.15
 ITERATIONS = 40
 MOST_NODES = {2: 64, 3: 32}
 
 Misfit = Callable[[Band, Tensor], Tensor]
-"""Of a displacement `[d, *nodes]`, scaled like half its mean squared error."""
+"""Of a momentum `[d, *nodes]` over unit time, scaled like half the mean squared error of its displacement."""
 
 
 class Drifter:
@@ -71,8 +73,10 @@ def image_misfits(views: Sequence[View], source: Tensor, target: Tensor) -> list
         spread = (weight * (reference.value - (weight * reference.value).sum()).square()).sum()
         curvature = (weight * view.grid.to_index(reference.slope).square()).sum() / spread / view.grid.dim
 
-        def misfit(band: Band, displacement: Tensor) -> Tensor:
-            moved = reference.spline((view.points + view.grid.to_index(band.read(displacement, view.axes)))[None])
+        def misfit(band: Band, momentum: Tensor) -> Tensor:
+            moved = reference.spline(
+                (view.points + view.grid.to_index(band.read(_shot(band, momentum), view.axes)))[None]
+            )
             return (weight * (standard(moved) - wanted).square()).sum() / (2 * curvature)
 
         return misfit
@@ -83,7 +87,7 @@ def image_misfits(views: Sequence[View], source: Tensor, target: Tensor) -> list
 def displacement_misfit(view: View, wanted: Float[Tensor, "d *points"], weight: Tensor) -> Misfit:
     """The weighted distance from a displacement that is known at the view's points."""
     weight = weight / weight.sum()
-    return lambda band, displacement: (weight * (band.read(displacement, view.axes) - wanted).square()).sum() / 2
+    return lambda band, momentum: (weight * (band.read(_shot(band, momentum), view.axes) - wanted).square()).sum() / 2
 
 
 def fit_momentum(model: Model, misfits: Sequence[Misfit]) -> Float[Tensor, "d *grid"]:
@@ -96,24 +100,27 @@ def fit_momentum(model: Model, misfits: Sequence[Misfit]) -> Float[Tensor, "d *g
     ]
     band = Band(grid, nodes, model.kernel, model.like)
     for stiffness in STIFFNESS * 4.0 ** np.arange(7):
-        momentum, displacement = _minimise(band, misfits, float(stiffness))
-        if stretch(separable.partials(band.spectral, displacement)).min() > LEAST_STRETCH:
+        momentum = _minimise(band, misfits, float(stiffness))
+        if stretch(separable.partials(band.spectral, _shot(band, momentum))).min() > LEAST_STRETCH:
             return band.prolong(momentum) / model.time
     raise ConvergenceError("No drift takes the template to the cohort without folding: align them affinely first.")
 
 
-def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> tuple[Tensor, Tensor]:
-    """L-BFGS in variables that whiten K^2 + stiffness K, which is roughly the Hessian in the momentum."""
+def _shot(band: Band, momentum: Tensor) -> Tensor:
+    return Shooting(band, min(24, 1 + stable_steps(band, momentum.detach().nan_to_num())))(momentum)
+
+
+def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> Tensor:
+    """L-BFGS in variables that whiten K^2 + penalty, which is roughly the Hessian in the momentum."""
     peak = band.symbol.max()
     symbol, unit = band.symbol / peak, min(band.step)
     size = band.symbol.numel()
-    held = symbol > 0.1 * STIFFNESS
-    gain = held * unit * size**0.5 / (symbol * (symbol + stiffness)).abs().clamp_min(1e-12).sqrt()
+    penalty = stiffness * (symbol.abs() + ROUGHNESS)
+    gain = unit * size**0.5 / (symbol**2 + penalty).sqrt()
     white = band.like.new_zeros(band.grid.dim, *band.nodes, requires_grad=True)
 
-    def shoot() -> tuple[Tensor, Tensor]:
-        momentum = separable.apply(separable.transposed(band.fourier), white * gain) / peak
-        return momentum, Shooting(band, min(24, 1 + stable_steps(band, momentum.detach())))(momentum)
+    def momentum() -> Tensor:
+        return separable.apply(separable.transposed(band.fourier), white * gain) / peak
 
     for misfit in misfits:
         optimizer = torch.optim.LBFGS(
@@ -121,12 +128,9 @@ def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> tuple[
         )
 
         def closure(misfit: Misfit = misfit) -> Tensor:
-            energy = (
-                misfit(band, shoot()[1]) + stiffness / 2 * (symbol * (white * gain).square()).sum() / size
-            ) / unit**2
+            energy = (misfit(band, momentum()) + (penalty * (white * gain).square()).sum() / (2 * size)) / unit**2
             white.grad = torch.autograd.grad(energy, white)[0].nan_to_num(0, 0, 0)
             return energy.detach().nan_to_num(1e6, 1e6)
 
         optimizer.step(closure)  # type: ignore[no-untyped-call]
-    with torch.no_grad():
-        return shoot()
+    return momentum().detach()

@@ -1,6 +1,6 @@
 """Fits noise fields to a cohort of images."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,7 +15,8 @@ from ..geometry.arrays import Array, same_kind
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..noise.families import Noise, RadialNoise, as_noise
 from .amplitudes import most_likely
-from .design import Freedom, carried_design
+from .calibration import calibration
+from .design import Freedom, carry
 from .diagnostics import atypicality, explained_variance
 from .fit import Fit, Objective
 from .intervals import Variances, displacement_maps
@@ -28,9 +29,8 @@ from .study import Study, read_study
 
 METHODS, LOSSES, LEARNABLE = ("likelihood", "mean", "variance"), ("ssd", "ncc"), ("centres", "width")
 MAX_PHASES = 8
-MAX_VARIANCES = 2048
 LEARNING_HEADROOM = 0.65
-"""Learned widths may shrink, so the basis is made for this share of the given one."""
+"""Learning may find narrower profiles, so the basis is made for this share of the given width."""
 
 
 @torch.inference_mode(False)
@@ -50,6 +50,7 @@ def estimate(
     learn: str | Collection[str] = (),
     anisotropic: bool = False,
     phases: int = 1,
+    progress: Callable[[float], object] | None = None,
 ) -> Fit:
     """Finds where, and by how much, `images` are randomly deformed from `template`.
 
@@ -68,6 +69,7 @@ def estimate(
         learn: "centres", "width" or both, to learn them from the given or chosen layout.
         anisotropic: Fit an amplitude for each axis.
         phases: Fit amplitudes for this many equal parts of the longest interval.
+        progress: Called now and then with the share of the work that is done.
     """
     learn = {learn} if isinstance(learn, str) else set(learn)
     for name, values, choices in (("method", {method}, METHODS), ("loss", {loss}, LOSSES), ("learn", learn, LEARNABLE)):
@@ -81,37 +83,47 @@ def estimate(
         raise InputError(f"method '{method}' needs one template and no intervals: use 'likelihood'.")
     study = read_study(template, images, momentum, spacing, mask, intervals, kernel or GaussianKernel())
     freedom = _freedom(study, bool(anisotropic), whole(phases, "phases", 1, MAX_PHASES))
-    as_tensors = (
-        isinstance(template, Tensor) or (study.baselines or study.images).gives_tensors and study.template is None
+    if progress is not None:
+        study = replace(study, progress=progress)
+    if noise is not None:
+        freedom.check(noise)
+    # `same_kind` looks only at whether this is a tensor.
+    kind = (
+        template
+        if study.template is not None
+        else study.times
+        if (study.baselines or study.images).gives_tensors
+        else None
     )
-    kind = study.times if as_tensors else None
 
-    length = None if noise is None else float(noise.lengths(study.grid).min()) * LEARNING_HEADROOM ** ("width" in learn)
-    reference, drift = study.template, study.momentum
+    reference, drift, chosen = study.template, study.momentum, noise is None and not learn
     if method == "likelihood" or noise is None or drift is None or learn:
-        seen = observe(study, length)
+        seen = observe(study, noise, LEARNING_HEADROOM if learn else 1.0)
         basis, reference, drift = seen.view.basis, seen.template, seen.momentum
-        noise = noise or choose_layout(seen.groups, basis, seen.region)
+        noise = noise or choose_layout(seen.groups, basis, seen.region, single=bool(learn))
         if learn:
             noise = learn_layout(study.model(noise, drift), seen.groups, basis, learn)
+        freedom.check(noise)
     assert reference is not None
     model = study.model(noise, drift)
-    if noise.count(freedom.dim) * freedom.phases * freedom.dim**freedom.anisotropic > MAX_VARIANCES:
-        raise InputError(f"That is over {MAX_VARIANCES} amplitudes: use fewer profiles or phases, or isotropic noise.")
+    study.progress(0.9)
     if method != "likelihood":
         law = MapLaw(respond(model))
         fitted = match_moments(study, reference, law, freedom, method, loss)
         return _result(study, noise, fitted, freedom, law, reference, drift, kind)
 
-    design, response = carried_design(model, basis, study.times, freedom)
-    likelihood = Likelihood(seen.groups, design)
+    carried = seen.carried
+    if carried is None or carried.model.noise is not noise or carried.model.momentum is not model.momentum:
+        carried = carry(model, basis, study.times)
+    likelihood = Likelihood(seen.groups, carried.design(freedom))
     fitted, parameters = most_likely(likelihood, study.grid, study.time)
+    factors = calibration(likelihood, parameters, basis, study.time) if chosen else torch.ones_like(fitted.values)
     free = torch.nn.functional.pad(fitted.constrained, (0, 2), value=True)
     return replace(
-        _result(study, noise, fitted, freedom, MapLaw(response), reference, drift, kind),
+        _result(study, noise, fitted.scaled(factors), freedom, MapLaw(carried.response), reference, drift, kind),
         explained_variance=explained_variance(seen, likelihood, parameters, free),
         atypicality=same_kind(atypicality(likelihood, parameters, len(study.images)).to(reference), kind),
-        negative_log_likelihood=Objective(likelihood, parameters),
+        negative_log_likelihood=Objective(likelihood, parameters, factors),
     )
 
 
@@ -147,6 +159,7 @@ def _result(
     errors, limits = fitted.amplitude_errors()
     covariance, deviation, deviation_limits = displacement_maps(law, fitted, freedom, study.time)
     amplitudes = each(fitted.values.sqrt().to(template))
+    study.progress(1.0)
     return Fit(
         noise=replace(noise, amplitudes=amplitudes, duration=freedom.duration if freedom.phases > 1 else 1.0),  # type: ignore[type-var]
         standard_errors=each(errors.to(template)),
@@ -161,4 +174,5 @@ def _result(
         template=same_kind(template, kind),
         grid=study.grid,
         count=len(study.images),
+        law=law,
     )

@@ -7,6 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from .prior import Prior
+
+FAINTEST_SIGNAL = 0.5
+"""A direction is kept if its variance under the prior is this many times its noise, or near the best one's."""
+FAINTEST_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -39,19 +45,17 @@ def split(groups: Sequence[Evidence]) -> tuple[list[Evidence], list[Evidence]]:
 
 
 def weigh(
-    subjects: list[int], time: float, information: Tensor, prior: Tensor, centre: Tensor, estimates: Tensor, cut: float
+    subjects: list[int], time: float, information: Tensor, prior: Prior, moves: Tensor, pulls: Tensor
 ) -> Evidence:
-    """Takes a prior's pull out of the most probable displacements.
+    """Takes a prior's pull out of the most probable displacements, and keeps the directions that the images show.
 
-    Args:
-        information: The Hessian `[k, k]` of the negative log likelihood.
-        prior: The variance `[k]` of the prior that was used, and `centre` its mean.
-        estimates: The most probable coefficients `[n, k]`.
-        cut: Directions whose signal-to-noise variance ratio is under this are left out.
+    `information` is the Hessian `[k, k]` of the negative log likelihood. `moves` are the most probable coefficients
+    `[n, k]`, and `pulls` the gradients of the negative log prior there.
     """
     strengths, directions = torch.linalg.eigh(information)
-    kept = strengths * (prior @ directions.square()) > cut
+    signal = strengths * prior.variance_along(directions)
+    kept = (signal > FAINTEST_SIGNAL) | (signal > FAINTEST_SHARE * signal.max())
     strengths, directions = strengths[kept], directions[:, kept]
     root = strengths.sqrt()
-    readings = estimates @ directions * root + ((estimates - centre) / prior) @ directions / root
+    readings = moves @ directions * root + pulls @ directions / root
     return Evidence(subjects, time, readings, (directions * root).T.float().contiguous(), strengths)

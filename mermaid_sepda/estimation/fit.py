@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..dynamics.moments import MapLaw
 from ..geometry.arrays import Array
 from ..geometry.grid import Grid
 from ..noise.families import Noise
@@ -17,10 +18,12 @@ class Objective:
 
     likelihood: Likelihood
     best: Tensor
+    factors: Tensor | float = 1.0
+    """What the most likely variances were multiplied by, for a chosen layout."""
 
     def __call__(self, amplitudes: Tensor) -> Tensor:
         """Differentiable in `amplitudes`, which are shaped like the fit's. The nuisance terms stay as fitted."""
-        variances = amplitudes.to(self.best).flatten().square()
+        variances = amplitudes.to(self.best).flatten().square() / self.factors
         return (self.likelihood(torch.cat([variances, self.best[-2:]])) - self.likelihood(self.best)).to(amplitudes)
 
 
@@ -54,3 +57,5 @@ class Fit:
     atypicality: Array | None = None
     """For each subject, its squared deformation over what the model expects: near 1 if typical."""
     negative_log_likelihood: Objective | None = field(default=None, repr=False)
+    law: MapLaw | None = field(default=None, repr=False)
+    """The map's mean and covariance as functions of the squared amplitudes."""

@@ -1,6 +1,6 @@
 """Standard errors and intervals, for the amplitudes and for the map of displacement standard deviation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
@@ -26,6 +26,9 @@ class Variances:
     covariance: Float[Tensor, "q q"]
     constrained: Bool[Tensor, " q"]
     draws: int
+
+    def scaled(self, factors: Tensor) -> "Variances":
+        return replace(self, values=self.values * factors, covariance=self.covariance * factors * factors[:, None])
 
     def amplitude_errors(self) -> tuple[Float[Tensor, " q"], Float[Tensor, "q 2"]]:
         """Standard errors, as half the width of the 68% interval so that they stay finite at zero, and intervals."""

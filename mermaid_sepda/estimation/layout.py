@@ -29,10 +29,14 @@ LEVEL_STEP = 2.2
 PITCHES = (1.6, 2.0, 2.5)
 """In widths."""
 MOST_PROFILES = 400
+MOST_LEARNED = 48
 
 
-def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor) -> GaussianNoise:
-    """Widens the finest lattice while the held-out likelihood improves, then tries other densities."""
+def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor, single: bool = False) -> GaussianNoise:
+    """Widens the finest lattice while the held-out likelihood improves, then tries other densities.
+
+    `single` asks for one lattice of few profiles, as a start for learning centres and widths.
+    """
     if sum(len(group.subjects) for group in groups) < LEAST_IMAGES:
         raise InputError(f"Too few images to choose a noise layout: give noise, or at least {LEAST_IMAGES} images.")
     training, held_out = split(groups)
@@ -42,11 +46,11 @@ def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor) -> G
 
     @cache
     def layout(size: int, pitch: float) -> GaussianNoise:
-        return lattices(inside, FINEST_WIDTH * basis.pitch * WIDTH_STEP**size, pitch)
+        return lattices(inside, FINEST_WIDTH * basis.pitch * WIDTH_STEP**size, pitch, single)
 
     @cache
     def score(size: int, pitch: float) -> float:
-        if len(layout(size, pitch).centres) > MOST_PROFILES:
+        if len(layout(size, pitch).centres) > (MOST_LEARNED if single else MOST_PROFILES):
             return math.inf
         design = still_design(layout(size, pitch), basis, freedom)
         return float(Likelihood(held_out, design)(Likelihood(training, design).maximise(tolerance=2.0)[0]))
@@ -57,7 +61,7 @@ def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor) -> G
     return layout(size, min(PITCHES, key=lambda pitch: score(size, pitch)))
 
 
-def lattices(inside: np.ndarray, finest: float, pitch: float) -> GaussianNoise:
+def lattices(inside: np.ndarray, finest: float, pitch: float, single: bool) -> GaussianNoise:
     """Close-packed lattices near the points `inside`, from width `finest` up to one bump that covers them all."""
     low, sides, tree = inside.min(0), np.ptp(inside, axis=0) + 1e-6, KDTree(inside)
     centres, widths, width = [], [], finest
@@ -65,5 +69,7 @@ def lattices(inside: np.ndarray, finest: float, pitch: float) -> GaussianNoise:
         level = low + hexagonal_lattice(pitch * width, sides.tolist(), margin=-0.3 * pitch * width)
         centres.append(level[tree.query(level)[0] < 0.45 * pitch * width])
         widths.append(np.full(len(centres[-1]), width))
+        if single and len(centres[0]):
+            return GaussianNoise(centres[0], width)
         width *= LEVEL_STEP
     return GaussianNoise(np.concatenate([*centres, [low + sides / 2]]), np.concatenate([*widths, [width]]))

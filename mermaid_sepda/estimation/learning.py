@@ -11,7 +11,7 @@ from torch import Tensor
 from ..dynamics.flow import Model
 from ..noise.families import RadialNoise
 from .basis import Basis
-from .design import Design, Freedom, carried_design, still_columns
+from .design import Design, Freedom, carry, still_columns
 from .evidence import Evidence
 from .likelihood import Likelihood
 
@@ -44,7 +44,7 @@ def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Coll
     """What the drift adds to each column is held fixed while the profiles move."""
     noise, freedom = model.noise, Freedom(basis.grid.dim)
     assert isinstance(noise, RadialNoise)
-    design, _ = carried_design(model, basis, torch.tensor([model.time], dtype=torch.float64), freedom)
+    design = carry(model, basis).design(freedom)
     carried = design.stacked - still_columns(noise, basis)
     likelihood = Likelihood(groups, design)
     start, _ = likelihood.maximise(tolerance=1.0)

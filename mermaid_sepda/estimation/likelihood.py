@@ -1,11 +1,12 @@
 """The marginal likelihood of the squared amplitudes, and its maximum by Fisher scoring.
 
-A subject's readings are Gaussian with covariance
+A subject's readings are Gaussian with covariance D + G V G^T. G holds the noise fields as the readings see them, V
+their variances, and
 
-    (1/4 + noise) I + roughness * time * diag(strengths) + G diag(variances) G^T,
+    D = (1/4 + noise) I + roughness * time * diag(strengths).
 
-where G holds the noise fields as the readings see them. `roughness` stands for deformation that the fields cannot
-make, and `noise` corrects the precision that the readings claim; both are fitted, so neither is taken for noise amplitude.
+`roughness` stands for deformation that the fields cannot make, and `noise` corrects the precision that the readings
+claim. Both are fitted, so neither is taken for amplitude. Woodbury's identity keeps all matrices as small as V.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,57 @@ class Slope:
     information: Float[Tensor, "q q"]
 
 
+class Marginal:
+    """One group's Gaussian law at given parameters."""
+
+    def __init__(self, group: Evidence, fields: Float[Tensor, "r c f"], exposure: Tensor, parameters: Tensor) -> None:
+        self.group, self.exposure, self.shape = group, exposure, fields.shape[1:]
+        self.variances = (exposure @ parameters[:-2].view(len(exposure), -1)).repeat_interleave(fields.shape[2])
+        self.diagonal = LEAST_NOISE + parameters[-1] + parameters[-2] * group.time * group.strengths
+        self.weighted = fields.flatten(1) / self.diagonal[:, None]
+        self.overlap = fields.flatten(1).T @ self.weighted
+        inner = self.variances[:, None] * self.overlap + torch.diag(torch.ones_like(self.variances))
+        self.factors = torch.linalg.lu_factor(inner)
+        self.matched = group.readings @ self.weighted
+        self.endpoints: Tensor = torch.linalg.lu_solve(*self.factors, (self.matched * self.variances).T).T
+        """The posterior mean of each subject's amplitude times Wiener endpoint, for each field."""
+
+    def distances(self) -> Float[Tensor, " n"]:
+        """Each subject's squared Mahalanobis distance."""
+        return self.group.readings.square() @ (1 / self.diagonal) - (self.matched * self.endpoints).sum(1)
+
+    def value(self) -> Tensor:
+        log_determinant = self.diagonal.log().sum() + self.factors[0].diagonal().abs().log().sum()
+        total: Tensor = (self.distances() + log_determinant).sum() / 2
+        return total
+
+    @cached_property
+    def posterior(self) -> Tensor:
+        """The covariance of `endpoints` given a subject's readings."""
+        covariance: Tensor = torch.linalg.lu_solve(*self.factors, torch.diag(self.variances))
+        return covariance
+
+    def slope(self) -> Slope:
+        group, exposure, shape, weighted = self.group, self.exposure, self.shape, self.weighted
+        diagonals = torch.stack([group.time * group.strengths, torch.ones_like(group.strengths)], 1)
+        spread = weighted @ self.posterior
+        removed = (spread * weighted).sum(1)
+        solved_fields = weighted - spread @ self.overlap
+        overlap = self.overlap - self.overlap @ self.posterior @ self.overlap
+        solved = group.readings / self.diagonal - self.endpoints @ weighted.T
+        of_fields = (overlap.diagonal() - (self.matched - self.endpoints @ self.overlap).square()).unflatten(1, shape)
+        of_diagonals = (1 / self.diagonal - removed - solved.square()) @ diagonals
+
+        among = torch.kron(torch.outer(exposure, exposure), overlap.square().view(*shape, *shape).sum((1, 3)))
+        across = torch.kron(exposure[:, None], (solved_fields.square().T @ diagonals).unflatten(0, shape).sum(1))
+        loops = (spread.T * diagonals.T[:, None]) @ weighted
+        corner = (diagonals.T * (1 / self.diagonal - 2 * removed) / self.diagonal) @ diagonals
+        corner = corner + loops.flatten(1) @ loops.mT.flatten(1).T
+        information = torch.cat([torch.cat([among, across], 1), torch.cat([across.T, corner], 1)])
+        gradients = torch.cat([torch.kron(exposure[None], of_fields.sum(2)), of_diagonals], 1)
+        return Slope(gradients / 2, information * (len(group.subjects) / 2))
+
+
 class Likelihood:
     """A function of `[variances by phase and component, roughness, noise]`. The readings must have mean zero."""
 
@@ -49,42 +101,20 @@ class Likelihood:
         columns = (self.design.columns(group.time) for group in self.groups)
         return [g.project(c.flatten(1)).unflatten(1, c.shape[1:]) for g, c in zip(self.groups, columns, strict=True)]
 
-    def factors(self, parameters: Tensor) -> Iterator[tuple[Evidence, Tensor, Tensor, Tensor]]:
-        """For each group: its fields, their variances `[components]`, and its covariance's Cholesky factor."""
+    def marginals(self, parameters: Tensor) -> Iterator[Marginal]:
         for group, fields in zip(self.groups, self.fields, strict=True):
-            exposure = self.design.freedom.exposure(group.time, parameters)
-            variances = exposure @ parameters[:-2].view(len(exposure), -1)
-            diagonal = LEAST_NOISE + parameters[-1] + parameters[-2] * group.time * group.strengths
-            covariance = torch.addmm(
-                torch.diag(diagonal), (fields * variances[:, None]).flatten(1), fields.flatten(1).T
-            )
-            yield group, fields, variances, torch.linalg.cholesky(covariance)
+            yield Marginal(group, fields, self.design.freedom.exposure(group.time, parameters), parameters)
 
     def __call__(self, parameters: Tensor) -> Tensor:
         """The negative log likelihood, up to a constant. It is differentiable."""
-        total = parameters.new_zeros(())
-        for group, _, _, factor in self.factors(parameters):
-            white = torch.linalg.solve_triangular(factor, group.readings.T, upper=False)
-            total = total + white.square().sum() / 2 + len(group.subjects) * factor.diagonal().log().sum()
-        return total
+        return torch.stack([law.value() for law in self.marginals(parameters)]).sum()
 
     def slope(self, parameters: Tensor) -> Slope:
         gradients, information = [], parameters.new_zeros(len(parameters), len(parameters))
-        for group, fields, _, factor in self.factors(parameters):
-            inverse, shape = torch.cholesky_inverse(factor), fields.shape[1:]
-            diagonals = torch.stack([group.time * group.strengths, torch.ones_like(group.strengths)], 1)
-            weighted, solved = inverse @ fields.flatten(1), group.readings @ inverse
-            overlap = fields.flatten(1).T @ weighted
-            of_fields = (overlap.diagonal() - (group.readings @ weighted).square()).unflatten(1, shape).sum(2)
-            of_diagonals = (inverse.diagonal() - solved.square()) @ diagonals
-            across = (weighted.square().T @ diagonals).unflatten(0, shape).sum(1)
-            among = overlap.square().view(*shape, *shape).sum((1, 3))
-            exposure = self.design.freedom.exposure(group.time, parameters)
-            across = torch.kron(exposure[:, None], across)
-            top = torch.cat([torch.kron(torch.outer(exposure, exposure), among), across], 1)
-            bottom = torch.cat([across.T, diagonals.T @ inverse.square() @ diagonals], 1)
-            information += torch.cat([top, bottom]) * (len(group.subjects) / 2)
-            gradients.append(torch.cat([torch.kron(exposure[None], of_fields), of_diagonals], 1) / 2)
+        for law in self.marginals(parameters):
+            slope = law.slope()
+            gradients.append(slope.gradients)
+            information += slope.information
         return Slope(torch.cat(gradients), information)
 
     def first_guess(self) -> Tensor:

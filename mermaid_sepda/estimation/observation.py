@@ -9,25 +9,33 @@ import torch
 from torch import Tensor
 
 from ..dynamics.inputs import drift_of
+from ..noise.families import Noise
 from .alignment import Alignment
+from .basis import Basis
 from .cohort import Cohort, intensity_level
+from .design import Carried, carry
 from .drift import Drifter, displacement_misfit, fit_momentum, image_misfits
 from .evidence import Evidence
+from .hidden_drift import hidden_drift
+from .longitudinal import DriftedBaselines, common_drift
+from .prior import Prior
 from .region import bounding_box, choose_basis, edge_strength, foreground, pyramid
 from .study import Study
 from .template import plain_mean, sharpen
 from .view import View
 
 PILOT = 32
-"""This many subjects teach the noise level and the prior; twice as many shape an unknown template."""
+"""This many subjects teach the residuals' size and the prior; twice as many shape an unknown template."""
 MOST_ROUNDS = 6
 SETTLED = 0.8
-"""Rounds go on while the noise variance falls to under this share."""
+"""Rounds go on while the residual variance falls to under this share."""
+OWN_BASELINE_COARSENESS = 1.3
+"""Subjects with their own baselines each need their own Hessian, so their basis is this much coarser."""
 
 
 @dataclass(frozen=True)
 class Observation:
-    """`groups` have mean zero. `region` is where the images show structure."""
+    """`groups` have mean zero. `region` is where the images show structure, and `carried` the layout that was used."""
 
     groups: list[Evidence]
     alignment: Alignment
@@ -35,14 +43,18 @@ class Observation:
     region: Tensor
     template: Tensor
     momentum: Tensor | None
+    carried: Carried | None
 
 
-def observe(study: Study, length: float | None) -> Observation:
-    """Registers the cohort finely enough to see profiles of width `length`."""
-    return _across_subjects(study, length) if study.baselines is None else _over_time(study, study.baselines, length)
+def observe(study: Study, noise: Noise | None, headroom: float = 1.0) -> Observation:
+    """Registers the cohort finely enough to see the profiles of `noise`, made narrower by `headroom`."""
+    length = None if noise is None else float(noise.lengths(study.grid).min()) * headroom
+    if study.baselines is None:
+        return _across_subjects(study, noise, length, trusted=headroom == 1)
+    return _over_time(study, study.baselines, noise, length)
 
 
-def _across_subjects(study: Study, length: float | None) -> Observation:
+def _across_subjects(study: Study, noise: Noise | None, length: float | None, trusted: bool) -> Observation:
     cohort, template, momentum = study.images, study.template, study.momentum
     drifter = None if drift_of(momentum) is None else Drifter(study.drift_model(momentum))
     known = template is not None and momentum is not None
@@ -52,36 +64,36 @@ def _across_subjects(study: Study, length: float | None) -> Observation:
     else:
         reference = plain_mean(cohort)
     region = foreground(edge_strength(reference[None], study.grid)[0], study.mask)
-    views = _views(study, region, length)
-    alignment = Alignment(cohort, views[-1], reference, study.times)
-    _register(alignment, views, learn_reference=not known)
-    (group,) = alignment.evidence(views[-1])
-    centred = (group.readings - group.readings.mean(0)) * _lost_mean(cohort)
+    basis = choose_basis(study.grid, bounding_box(region, study.grid), length, cohort.like)
+    views = pyramid(basis, study.mask)
+    carried, prior = _prior(study, noise, momentum, basis)
+    alignment = Alignment(cohort, views[-1], reference, study.times, prior)
+    _register(study, alignment, views, PILOT if known else 2 * PILOT, learn_reference=not known)
+    (group,) = alignment.evidence(views[-1], lambda done: study.progress(0.4 + 0.35 * done))
+    group = replace(group, readings=(group.readings - group.readings.mean(0)) * _lost_mean(cohort))
 
     assert isinstance(alignment.references, Tensor)
     if template is None:
+        if momentum is None and noise is not None and trusted:
+            momentum = hidden_drift(study.model(noise, None), group, basis)
+            drifter = None if momentum is None else Drifter(study.drift_model(momentum))
         mean, deviation = cohort.levels.median(0).values
         template = mean + deviation * (alignment.references if drifter is None else drifter.undo(alignment.references))
     elif momentum is None:
         misfits = image_misfits(views, _standardised(template, study), alignment.references)
         momentum = fit_momentum(study.drift_model(None), misfits)
-    return Observation([replace(group, readings=centred)], alignment, views[-1], region, template, momentum)
+    return Observation([group], alignment, views[-1], region, template, momentum, carried)
 
 
-def _over_time(study: Study, baselines: Cohort, length: float | None) -> Observation:
+def _over_time(study: Study, baselines: Cohort, noise: Noise | None, length: float | None) -> Observation:
     grid, momentum = study.grid, study.momentum
     strength = torch.zeros_like(baselines.like)
     for batch in baselines.batches():
         strength += edge_strength(baselines.standardised(batch), grid).square().sum(0)
     region = foreground(strength.sqrt(), study.mask)
-    views = _views(study, region, length)
+    basis = choose_basis(grid, bounding_box(region, grid), length, baselines.like, OWN_BASELINE_COARSENESS)
+    views = pyramid(basis, study.mask)
     view, weight = views[-1], views[-1].observe(strength[None])[0] * views[-1].weight
-
-    def align(momentum: Tensor | None) -> Alignment:
-        references = baselines.standardised if drift_of(momentum) is None else _Drifted(study, baselines, momentum)
-        alignment = Alignment(study.images, view, references, study.times)
-        _register(alignment, views, learn_reference=False, pilot=PILOT // 2)
-        return alignment
 
     def explain(coefficients: Tensor, under: Tensor | float) -> Tensor:
         moved = grid.from_index(view.displacement(coefficients[None].to(weight))[0])
@@ -89,75 +101,57 @@ def _over_time(study: Study, baselines: Cohort, length: float | None) -> Observa
 
     if momentum is None:
         # The drift changes how noise shows in the images, so a first pass over a few subjects finds it roughly.
-        first = Alignment(study.images, view, baselines.standardised, study.times)
-        _register(first, views, learn_reference=False, pilot=PILOT // 2, everyone=False)
+        first = Alignment(study.images, view, baselines.standardised, study.times, Prior(basis, None))
+        _register(study, first, views, PILOT, everyone=False, rounds=2)
         momentum = explain(first.drift, 0.0)
-    alignment = align(momentum)
-    groups = alignment.evidence(view)
-    rest = _common_drift(groups, alignment)
-    lost = _lost_mean(study.images)
+    carried, prior = _prior(study, noise, momentum, basis)
+    references = baselines.standardised if drift_of(momentum) is None else DriftedBaselines(study, baselines, momentum)
+    alignment = Alignment(study.images, view, references, study.times, prior)
+    _register(study, alignment, views, PILOT // 2)
+    groups = alignment.evidence(view, lambda done: study.progress(0.4 + 0.35 * done))
+    rest, lost = common_drift(groups, prior, study.time), _lost_mean(study.images)
     groups = [replace(g, readings=(g.readings - g.project(rest[:, None]).T * g.time) * lost) for g in groups]
     if study.momentum is None:
         drifter = Drifter(study.drift_model(momentum))
         momentum = explain(rest * study.time, drifter.flow.band.read(drifter.displacement(study.time), view.axes))
     mean, deviation = baselines.levels.median(0).values
-    return Observation(groups, alignment, view, region, mean + deviation * plain_mean(baselines), momentum)
+    return Observation(groups, alignment, view, region, mean + deviation * plain_mean(baselines), momentum, carried)
 
 
-class _Drifted:
-    """Gives subjects' baselines, each moved by the drift for its own interval."""
-
-    def __init__(self, study: Study, baselines: Cohort, momentum: Tensor | None) -> None:
-        longest = float(study.times.max())
-        self.drifter, self.baselines = Drifter(replace(study.drift_model(momentum), time=longest)), baselines
-        horizons = np.linspace(0, 1, 5)
-        self.moves = torch.stack([self.drifter.displacement(longest * t) for t in horizons[1:]])
-        through = np.vander(study.times.cpu().numpy() / longest, 5) @ np.linalg.inv(np.vander(horizons))
-        self.weights = torch.from_numpy(through[:, 1:]).to(self.moves)
-
-    def __call__(self, subjects: Sequence[int]) -> Tensor:
-        moves = torch.tensordot(self.weights[list(subjects)], self.moves, 1)
-        return self.drifter.carry(self.baselines.standardised(subjects), moves)
-
-
-def _common_drift(groups: Sequence[Evidence], alignment: Alignment) -> Tensor:
-    """The displacement per unit time that all subjects share, by generalised least squares."""
-    prior = alignment.spectrum.variance / alignment.times.mean()
-    normal, right = torch.diag(alignment.times.mean() / prior), torch.zeros_like(prior)
-    for group in groups:
-        projection = group.projection.double()
-        covariance = group.time * (projection * prior) @ projection.T + torch.diag(torch.ones_like(group.strengths))
-        weighted = torch.cholesky_solve(projection, torch.linalg.cholesky(covariance)) * group.time
-        normal += projection.T @ weighted * group.time
-        right += group.readings[0] @ weighted
-    drift: Tensor = torch.linalg.solve(normal, right)
-    return drift
+def _prior(study: Study, noise: Noise | None, momentum: Tensor | None, basis: Basis) -> tuple[Carried | None, Prior]:
+    if noise is None:
+        return None, Prior(basis, None)
+    carried = carry(study.model(noise, momentum), basis, study.times)
+    return carried, Prior(basis, carried.stacked[len(carried.stacked) // 2].flatten(0, 1))
 
 
 def _register(
-    alignment: Alignment, views: Sequence[View], learn_reference: bool, pilot: int = PILOT, everyone: bool = True
+    study: Study,
+    alignment: Alignment,
+    views: Sequence[View],
+    pilot: int,
+    learn_reference: bool = False,
+    everyone: bool = True,
+    rounds: int = MOST_ROUNDS,
 ) -> None:
-    """Goes down the pyramid. On the finest view only the pilot subjects are left registered."""
+    """Goes down the pyramid. On the finest view only the pilot subjects are left fully registered."""
     count = len(alignment.cohort)
-    chosen = sorted(set(np.linspace(0, count - 1, pilot * (1 + learn_reference)).round().astype(int).tolist()))
+    chosen = sorted(set(np.linspace(0, count - 1, pilot).round().astype(int).tolist()))
     others = sorted(set(range(count)) - set(chosen)) if everyone else []
-    for view in views:
+    for level, view in enumerate(views):
         alignment.enter(view, chosen)
-        for done in range(MOST_ROUNDS):
-            before = alignment.noise
-            alignment.sweep(view, chosen, learn=True, slack=3)
+        for done in range(rounds):
+            study.progress(0.4 * everyone * (level + done / rounds) / len(views))
+            before = alignment.noise.level
+            alignment.learn(view, chosen, slack=3)
             if learn_reference:
                 sharpen(alignment, view.basis, chosen)
-            if done and alignment.noise > SETTLED * before:
+            if done and alignment.noise.level > SETTLED * before:
                 break
         if view is not views[-1] or learn_reference:
-            alignment.sweep(view, others, learn=False, slack=10)
+            alignment.sweep(view, others, slack=10)
     if learn_reference and others:
         sharpen(alignment, views[-1].basis, range(count))
-
-
-def _views(study: Study, region: Tensor, length: float | None) -> list[View]:
-    return pyramid(choose_basis(study.grid, bounding_box(region, study.grid), length, study.images.like), study.mask)
 
 
 def _standardised(image: Tensor, study: Study) -> Tensor:

@@ -52,7 +52,7 @@ def bounding_box(region: Tensor, grid: Grid) -> Box:
     return box
 
 
-def choose_basis(grid: Grid, box: Box, length: float | None, like: Tensor) -> Basis:
+def choose_basis(grid: Grid, box: Box, length: float | None, like: Tensor, coarseness: float = 1.0) -> Basis:
     """A basis that holds profiles of width `length`, or without one as fine a basis as is usual."""
     voxels = np.array([high - low for low, high in box])
     sides = voxels * np.array(grid.step)
@@ -64,8 +64,8 @@ def choose_basis(grid: Grid, box: Box, length: float | None, like: Tensor) -> Ba
         pitch = 2.5 * min(grid.step)
         while math.prod(knots(pitch)) > USUAL_KNOTS[grid.dim]:
             pitch *= 1.02
-        return Basis(grid, box, knots(pitch), like)
-    pitch = min(length / KNOTS_PER_WIDTH, sides.max() / 8)
+        return Basis(grid, box, knots(pitch * coarseness), like)
+    pitch = min(coarseness * length / KNOTS_PER_WIDTH, sides.max() / 8)
     while math.prod(knots(pitch)) > USUAL_KNOTS[grid.dim] and pitch < 0.85 * length:
         pitch *= 1.02
     while math.prod(knots(pitch)) > MOST_KNOTS[grid.dim]:

@@ -1,5 +1,6 @@
 """The checked inputs of a fit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ class Study:
     baselines: Cohort | None
     momentum: Tensor | None
     mask: Tensor | None
+    progress: Callable[[float], object] = lambda done: None
 
     @property
     def time(self) -> float:

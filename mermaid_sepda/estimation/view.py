@@ -7,6 +7,7 @@ A subject is its reference, moved by a smooth displacement, under a smooth gain 
 A subject's parameters are the displacement's coefficients axis by axis, then the gain's, then the offset.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,9 +19,12 @@ from ..geometry import separable
 from ..geometry.grid import mesh
 from ..geometry.spline import Spline
 from .basis import Basis, gram
+from .residuals import Residuals
 
 BLUR = 0.5
 """In strides."""
+OVERLAP = 2.1
+"""Blurring makes neighbouring points share their noise, over this many widths along each axis."""
 GAIN_KNOTS = {2: 6, 3: 4}
 
 
@@ -42,7 +46,8 @@ class View:
         self.reducers = separable.tensors([m[x.astype(int)] for m, x in zip(blurs, voxels, strict=True)], like)
         self.mask = mask
         self.coverage = None if mask is None else separable.apply(self.reducers, mask)
-        self.weight = like.new_ones(self.points.shape[1:]) if self.coverage is None else self.coverage.pow(8)
+        shared = math.prod(OVERLAP * width / stride for width, stride in zip(widths, strides, strict=True))
+        self.weight = (like.new_ones(self.points.shape[1:]) if self.coverage is None else self.coverage**8) / shared
         self.gain = Basis(grid, basis.box, [GAIN_KNOTS[grid.dim]] * grid.dim, like)
         self.at, self.gain_at = basis.at(axes), self.gain.at(axes)
         self.moving = grid.dim * len(basis)
@@ -78,17 +83,17 @@ class Reference:
         offset = parameters[:, -1].view(-1, *[1] * view.grid.dim) + self.floor
         return torch.addcmul(offset - observed, gain, value), value, slope.mul_(gain[:, None])
 
-    def misfit(self, parameters: Tensor, observed: Tensor) -> tuple[Float[Tensor, " n"], Float[Tensor, "n size"]]:
-        """Half the weighted sum of squared residuals, and its gradient."""
+    def misfit(self, parameters: Tensor, observed: Tensor, noise: Residuals) -> tuple[Tensor, Float[Tensor, "n size"]]:
+        """Each image's negative log likelihood, and its gradient."""
         view = self.view
         residual, value, slope = self.residual(parameters, observed)
-        weighted = residual if view.mask is None else residual * view.weight
+        loss, weighted = noise.loss(residual)
         moving = view.basis.adjoint(slope * weighted[:, None], view.at) / value.new_tensor(view.grid.step)[:, None]
         gain = view.gain.adjoint(value * weighted, view.gain_at)
         gradient = torch.cat([moving.flatten(1), gain, weighted.flatten(1).sum(1, keepdim=True)], 1)
-        return (weighted * residual).flatten(1).sum(1) / 2, gradient
+        return loss, gradient
 
-    def information(self) -> Float[Tensor, "g size size"]:
+    def information(self, noise: Residuals) -> Float[Tensor, "g size size"]:
         """The Gauss-Newton Hessian of `misfit` with no displacement, in float64."""
         view = self.view
         moving, gain = ([m.double() for m in at] for at in (view.at, view.gain_at))
@@ -96,29 +101,12 @@ class Reference:
         channels = [(slope, view.basis.kept, moving) for slope in slopes]
         channels.append((self.value.double(), view.gain.kept, gain))
         channels.append((torch.ones_like(slopes[0]), view.gain.kept[:1], [torch.ones_like(m[:, :1]) for m in gain]))
+        precision = noise.precision
         edges = np.cumsum([0, *[len(kept) for _, kept, _ in channels]])
         matrix = slopes[0].new_empty(len(self.value), view.size, view.size)
         for i, (f, left, at_left) in enumerate(channels):
             for j, (g, right, at_right) in enumerate(channels[: i + 1]):
-                block = gram(f * g * view.weight, at_left, at_right).index_select(1, left).index_select(2, right)
+                block = gram(f * g * precision, at_left, at_right).index_select(1, left).index_select(2, right)
                 matrix[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
                 matrix[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
         return matrix
-
-    def noise_sums(self, parameters: Tensor, observed: Tensor) -> Float[Tensor, "d+2"]:
-        """Sums for `noise_variance`. Each point counts by its squared slope, as it does for the displacement."""
-        residual, _, slope = self.residual(parameters, observed)
-        weight = (slope.square().sum(1) * self.view.weight).double()
-        sums = [weight.sum(), (weight * residual.square()).sum()]
-        for axis in range(1, residual.dim()):
-            size = residual.shape[axis] - 1
-            pairs = (weight.narrow(axis, 0, size) + weight.narrow(axis, 1, size)) / 2
-            sums.append((pairs * residual.diff(dim=axis).square()).sum())
-        return torch.stack(sums)
-
-
-def noise_variance(sums: Float[Tensor, "d+2"]) -> float:
-    """The variance of white noise that would mislead a smooth fit as much as these correlated residuals do."""
-    weight, squares, *differences = sums.clamp_min(1e-30).tolist()
-    correlations = np.clip(1 - np.array(differences) / (2 * squares), 0, 0.9)
-    return float(squares / weight * np.prod((correlations[:, None] ** np.arange(-8, 9) ** 2).sum(1)))

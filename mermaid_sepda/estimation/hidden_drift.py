@@ -1,0 +1,67 @@
+"""The drift of a cohort whose template is unknown too, from how it has bent a known noise layout.
+
+The images alone cannot tell a drift from a different template. But noise that acts early is carried and sheared by the
+drift, so if the layout is right, the subjects' displacements are bent copies of its profiles. Real anatomy never
+fits a layout that closely: then there is nothing to go by, and the drift is left at zero.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..dynamics.flow import Flow, Model
+from ..dynamics.resolution import first_nodes
+from ..errors import ConvergenceError
+from ..geometry.band import Band
+from .basis import Basis
+from .design import relative, still_columns
+from .drift import fit_momentum
+from .evidence import Evidence
+
+CLOSE_FIT = 0.1
+"""The share of the deformation that the layout may leave unexplained, for the rest to be read as a drift."""
+NEEDED_FALL = 0.5
+SUBJECTS_PER_FIELD = 1.5
+STEPS = 2
+PUSH = 5e-3
+
+
+def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
+    """The momentum under which the layout explains the displacements at least twice as well, if there is one."""
+    grid, like = model.grid, model.like
+    count, length = model.noise.count(grid.dim), float(model.noise.lengths(grid).min())
+    if SUBJECTS_PER_FIELD * count * grid.dim > min(group.readings.shape):
+        return None
+    # Well-determined directions all count alike, as lengths.
+    scale = (group.strengths + group.strengths.median()).rsqrt()
+    readings = torch.linalg.qr(group.readings * scale, mode="r")[1].T
+    readings = readings / readings.norm()
+
+    def unexplained(columns: Tensor) -> Tensor:
+        fields = group.project(columns.T) * scale[:, None]
+        overlap, matched = fields.T @ fields, fields.T @ readings
+        ridge = torch.diag(1e-6 * overlap.diagonal().max().detach().expand(len(overlap)))
+        return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()  # type: ignore[no-any-return]
+
+    before = unexplained(still_columns(model.noise, basis).flatten(0, 1))
+    if before > CLOSE_FIT:
+        return None
+    fields = torch.eye(count * grid.dim + 1, count * grid.dim, dtype=like.dtype, device=like.device)
+    pushes = (fields * PUSH * length / STEPS).view(-1, 1, count, grid.dim).expand(-1, STEPS, -1, -1)
+
+    def under(momentum: Tensor) -> Tensor:
+        moving = replace(model, momentum=momentum)
+        flow = Flow(moving, first_nodes(moving))
+        moved = flow.displacements(pushes)
+        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis))
+
+    def misfit(band: Band, momentum: Tensor) -> Tensor:
+        # A drift u shifts a profile by u / 2 on average, which leaves about (u / length)^2 / 8 unexplained.
+        return 4 * length**2 * under(momentum).to(like)
+
+    try:
+        momentum = fit_momentum(model, [misfit])
+    except ConvergenceError:
+        return None
+    return momentum if under(momentum) < NEEDED_FALL * before else None
