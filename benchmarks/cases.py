@@ -62,7 +62,7 @@ def volume():
     full = voxels.reshape(189, 233, 197).astype(np.float32) / 255
     template = zoom(gaussian_filter(full, 1.2), 64 / np.array(full.shape), order=1)
     push = gaussian_filter(np.random.default_rng(0).normal(size=template.shape), 5)
-    momentum = np.stack(np.gradient(template)) * push / push.std() * 12
+    momentum = np.stack(np.gradient(template)) * push / push.std() * 3
     centres = np.indices((3, 3, 3)).reshape(3, -1).T * 0.22 + 0.28
     i = np.arange(1, 28)
     noise = GaussianNoise(centres, 0.1, 0.006 + 0.0004 * (i + 2 * np.sin(i)))
@@ -103,8 +103,9 @@ def traced_maps(momentum, noise, count, seed, spacing=None, steps=32):
     path = CACHE / f"{hashlib.sha256(key).hexdigest()[:16]}.npy"
     if not path.exists():
         increments = torch.randn(count, steps, len(sigma), generator=torch.Generator().manual_seed(seed)) / steps**0.5
-        drift = torch.from_numpy(momentum)
-        maps = [particle_sampler.inverse_maps(drift, sigma, grid.step, chunk) for chunk in increments.split(4)]
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu") as device:
+            drift, sigma, increments = (torch.as_tensor(x, device=device) for x in (momentum, sigma, increments))
+            maps = [particle_sampler.inverse_maps(drift, sigma, grid.step, part).cpu() for part in increments.split(4)]
         CACHE.mkdir(parents=True, exist_ok=True)
         np.save(path, grid.to_index(torch.cat(maps)).numpy())
     return np.load(path)

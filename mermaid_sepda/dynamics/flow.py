@@ -8,16 +8,20 @@ in Stratonovich's calculus. Heun's scheme has order 2 along a piecewise linear p
 the Wiener path.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..geometry import separable
 from ..geometry.band import Band
-from ..geometry.grid import Grid
+from ..geometry.grid import Grid, mesh, per_axis
 from ..geometry.kernel import Kernel
+from ..geometry.spline import Spline
 from ..noise.families import Noise, phase_shares
 from .transport import advection, coadjoint
 
@@ -54,22 +58,55 @@ class Flow:
 
     def displacements(self, pushes: Float[Tensor, "n steps p d"]) -> Float[Tensor, "n d *nodes"]:
         """The final displacement of each path, where `pushes` weighs the profiles in each time step."""
-        count, steps, _, dim = pushes.shape
-        shape = count, dim, *self.band.nodes
-        symbol = self.band.symbol * (self.model.time / steps / self.substeps)
-        state = [pushes.new_zeros(shape)]
-        if self.momentum is not None:
-            state.append(self.momentum.expand(shape))
-        for push in (pushes / self.substeps).permute(1, 0, 3, 2).contiguous():
-            noise = (push @ self.profiles).view(shape)
-            for _ in range(self.substeps):
-                first = self._decrements(state, noise, symbol)
-                second = self._decrements([x - a for x, a in zip(state, first, strict=True)], noise, symbol)
-                state = [torch.add(x, a + b, alpha=-0.5) for x, a, b in zip(state, first, second, strict=True)]
-        return state[0]
+        moved = pushes.new_zeros(len(pushes), self.model.grid.dim, *self.band.nodes)
+        for early, late in self._fields(pushes):
+            first = advection(early, moved, self.band.local, plus=early)
+            moved = torch.add(moved, advection(late, moved - first, self.band.local, plus=late + first), alpha=-0.5)
+        return moved
 
-    def _decrements(self, state: list[Tensor], noise: Tensor, symbol: Tensor) -> list[Tensor]:
-        band, (displacement, *momenta) = self.band, state
-        w = sum((band.filter(m, symbol) for m in momenta), noise)
-        moved = advection(w, displacement, band.local, plus=w)
-        return [moved, *[coadjoint(w, m, band.spectral, band.local) for m in momenta]]
+    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Sequence[NDArray[np.float64]]) -> Tensor:
+        """The same on the tensor product of `axes`."""
+        return self.band.read(self.displacements(pushes), axes)
+
+    def _fields(self, pushes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Steps the momentum, and gives w at the start and the predicted end of each step."""
+        band, (count, steps, _, dim) = self.band, pushes.shape
+        symbol = band.symbol * (self.model.time / steps / self.substeps)
+        m = self.momentum
+        for push in (pushes / self.substeps).permute(1, 0, 3, 2).contiguous():
+            early = late = noise = (push @ self.profiles).view(count, dim, *band.nodes)
+            for _ in range(self.substeps):
+                if m is not None:
+                    early = band.filter(m, symbol) + noise
+                    first = coadjoint(early, m, band.spectral, band.local)
+                    predicted = m - first
+                    late = band.filter(predicted, symbol) + noise
+                    m = torch.add(m, first + coadjoint(late, predicted, band.spectral, band.local), alpha=-0.5)
+                yield early, late
+
+
+class TracedFlow(Flow):
+    """Follows each point backwards through the same fields, by the same scheme.
+
+    Strong noise draws the map out into filaments that no coarse grid can carry, though the fields stay smooth.
+    """
+
+    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Sequence[NDArray[np.float64]]) -> Tensor:
+        band, dim = self.band, self.model.grid.dim
+        origin, step = (per_axis(x, pushes) for x in ([x[0] for x in band.axes], band.step))
+        start = (mesh(axes, pushes) - origin) / step
+        # The nodes stop half a cell short of the border, and the spline that extends them is read a node further out.
+        wider = band.reader(
+            [np.concatenate([[x[0] - h], x, [x[-1] + h]]) for x, h in zip(band.axes, band.step, strict=True)]
+        )
+        low, high = ((per_axis(x, pushes) - origin) / step for x in ([0.0] * dim, self.model.grid.extent))
+
+        def read(field: Tensor, points: Tensor) -> Tensor:
+            spline = Spline(separable.apply(wider, field / step).flatten(0, 1), dim)
+            return spline((points.clamp(low, high) + 1).repeat_interleave(dim, 0)).view_as(points)
+
+        points = start.expand(len(pushes), *start.shape)
+        for early, late in reversed(list(self._fields(pushes))):
+            first = read(late, points)
+            points = points - (first + read(early, points - first)) / 2
+        return (points - start) * step

@@ -14,7 +14,6 @@ from .flow import Flow, Model
 
 MAX_NODES = 2**21
 MAX_EFFORT = 256
-"""Nodes times substeps may grow to this many times the first guess, or a grid of 32 nodes a side."""
 MAX_PROFILE_VALUES = 2**30
 NODES_PER_WIDTH = 2.2
 KERNEL_FLOOR = 4e-3
@@ -42,41 +41,43 @@ def first_nodes(model: Model) -> tuple[int, ...]:
     return tuple(_rounded(max(8, k, NODES_PER_WIDTH * p / length)) for k, p in zip(smooth, grid.period, strict=True))
 
 
-def bounded_flow(model: Model, nodes: tuple[int, ...], substeps: int) -> Flow:
-    size = math.prod(nodes)
-    too_slow = size * substeps > MAX_EFFORT * max(math.prod(first_nodes(model)), 32 ** len(nodes))
-    if (
-        too_slow
-        or substeps > MAX_EFFORT / 4
-        or size > min(MAX_NODES, MAX_PROFILE_VALUES / model.noise.count(len(nodes)))
-    ):
-        raise ConvergenceError(
-            "No grid or time step within the limits resolves this flow: the noise is too strong for its width, or the "
-            "momentum too large. Lower the amplitudes or the momentum, or raise the width."
-        )
-    return Flow(model, nodes, substeps)
+def resolve(
+    model: Model,
+    probes: Float[Tensor, "n steps p d"],
+    tolerance: float,
+    kind: type[Flow] = Flow,
+    effort: int = MAX_EFFORT,
+) -> Flow:
+    """The cheapest flow found whose maps for the pushes `probes` are within `tolerance` voxels rms of finer ones.
 
+    Nodes times substeps may grow to `effort` times the first guess, or a grid of 24 nodes a side.
+    """
+    grid, first = model.grid, first_nodes(model)
+    axes = grid.cells([min(n, m * 3 // 2) for n, m in zip(grid.shape, first, strict=True)])
 
-def resolve(model: Model, probes: Float[Tensor, "n steps p d"], tolerance: float, start: Flow | None = None) -> Flow:
-    """The cheapest flow found whose maps for the pushes `probes` are within `tolerance` voxels rms of finer ones."""
-    nodes, substeps = (first_nodes(model), 1) if start is None else (start.band.nodes, start.substeps)
-    with torch.no_grad():
-        flow = bounded_flow(model, nodes, substeps)
-        coarse = flow.displacements(probes)
-        while True:
-            slower = bounded_flow(model, flow.band.nodes, 2 * flow.substeps)
-            in_time = slower.displacements(probes)
-            time_error = _size(in_time - coarse, model.grid) * 4 / 3
-            if not time_error < 0.7 * tolerance:
-                flow, coarse = slower, in_time
-                continue
-            finer = bounded_flow(model, tuple(_rounded(1.25 * m) for m in flow.band.nodes), flow.substeps)
-            in_space = finer.displacements(probes)
-            space_error = _size(in_space - flow.band.read(coarse, finer.band.axes), model.grid) * 1.25
-            if math.hypot(time_error, space_error) < tolerance:
-                break
-            flow, coarse = finer, in_space
-    return Flow(model, flow.band.nodes, flow.substeps)
+    def solve(nodes: tuple[int, ...], substeps: int) -> Tensor:
+        size = math.prod(nodes)
+        too_large = size > min(MAX_NODES, MAX_PROFILE_VALUES / model.noise.count(grid.dim))
+        if too_large or substeps > effort / 4 or size * substeps > effort * max(math.prod(first), 24**grid.dim):
+            raise ConvergenceError(
+                "No grid or time step within the limits resolves this flow: the noise is too strong or too narrow, or "
+                "the momentum too large. Lower the amplitudes or the momentum, or raise the width."
+            )
+        with torch.no_grad():
+            return kind(model, nodes, substeps).at(probes, axes)
+
+    nodes, substeps, coarse = first, 1, solve(first, 1)
+    while True:
+        slower = solve(nodes, 2 * substeps)
+        time_error = _size(slower - coarse, grid) * 4 / 3
+        if not time_error < 0.7 * tolerance:
+            substeps, coarse = 2 * substeps, slower
+            continue
+        more = tuple(_rounded(1.25 * m) for m in nodes)
+        finer = solve(more, substeps)
+        if math.hypot(time_error, _size(finer - coarse, grid) * 1.25) < tolerance:
+            return kind(model, nodes, substeps)
+        nodes, coarse = more, finer
 
 
 def _size(difference: Tensor, grid: Grid) -> float:

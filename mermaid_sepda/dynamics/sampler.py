@@ -18,7 +18,7 @@ from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.separable import partials
 from ..geometry.spline import Spline
 from ..noise.families import Noise, as_noise
-from .flow import Flow, Model
+from .flow import Flow, Model, TracedFlow
 from .inputs import as_momentum, drift_of, positive, whole
 from .resolution import resolve
 
@@ -26,7 +26,8 @@ MAX_RESULT_VALUES = 2**32
 PROBE_SEED = 2**64
 SAFE_STRETCH = 0.25
 """A map whose determinant stays above this at the nodes cannot fold between them, at the resolution checked."""
-RETRIES = 3
+CARRYING_EFFORT = 32
+"""Past this much refinement, tracing the voxels is cheaper than carrying the map on a grid."""
 
 
 @dataclass(frozen=True)
@@ -148,33 +149,44 @@ Paths = SeededPaths | GivenPaths
 def draw_maps(model: Model, paths: Paths, tolerance: float) -> Iterator[Float[Tensor, "n d *grid"]]:
     """The maps of `paths` in batches. A path that folds is solved again more finely."""
     grid = model.grid
-    flow = resolve(model, model.pushes(paths.probes(4 if grid.dim == 2 else 1)), tolerance)
-    identity = grid.identity(model.like)
+    probes = model.pushes(paths.probes(4 if grid.dim == 2 else 1))
     budget = 2**15 if model.like.is_cpu else 2**22
-    size = max(1, min(256, budget // math.prod(flow.band.nodes), 32 * budget // math.prod(grid.shape)))
-    for increments, wanted in paths.batches(size):
+    try:
+        flow = resolve(model, probes, tolerance, effort=CARRYING_EFFORT)
+        size = min(256, budget // math.prod(flow.band.nodes), 32 * budget // math.prod(grid.shape))
+    except ConvergenceError:
+        flow = resolve(model, probes, tolerance, TracedFlow)
+        size = 2 * budget // math.prod(grid.shape)
+    identity = grid.identity(model.like)
+    for increments, wanted in paths.batches(max(1, size)):
         pushes = model.pushes(increments)
-        maps, sound = _maps(flow, pushes, identity)
-        maps, sound, pushes = maps[wanted], sound[wanted], pushes[wanted]
-        for i in (~sound).nonzero().flatten().tolist():
-            maps[i] = _retried(flow, pushes[i : i + 1], identity, tolerance)
+        moved, doubtful = _displacements(flow, pushes)
+        maps, doubtful, pushes = moved[wanted] + identity, doubtful[wanted], pushes[wanted]
+        for i in doubtful.nonzero().flatten().tolist():
+            if _folds(maps[i], grid):
+                maps[i] = _traced(model, pushes[i : i + 1], tolerance)
         yield maps
 
 
-def _maps(flow: Flow, pushes: Tensor, identity: Tensor) -> tuple[Tensor, Tensor]:
-    """The maps, and whether each is finite and free of folds."""
-    displacements = flow.displacements(pushes)
-    maps = flow.band.interpolate(displacements) + identity
-    sound = stretch(partials(flow.band.local, displacements.detach())).flatten(1).amin(1) > SAFE_STRETCH
-    for i in (~sound).nonzero().flatten().tolist():
-        sound[i] = jacobian_determinant(maps[i].detach(), flow.band.grid).min() > 0
-    return maps, sound
+def _displacements(flow: Flow, pushes: Tensor) -> tuple[Tensor, Tensor]:
+    """The displacements at the voxels, and which of them might fold."""
+    if isinstance(flow, TracedFlow):
+        return flow.at(pushes, flow.model.grid.axes), pushes.new_ones(len(pushes), dtype=torch.bool)
+    moved = flow.displacements(pushes)
+    least = stretch(partials(flow.band.local, moved.detach())).flatten(1).amin(1)
+    return flow.band.interpolate(moved), ~(least > SAFE_STRETCH)
 
 
-def _retried(flow: Flow, pushes: Tensor, identity: Tensor, tolerance: float) -> Tensor:
-    for attempt in range(RETRIES):
-        flow = resolve(flow.model, pushes, tolerance / 4**attempt, start=flow)
-        maps, sound = _maps(flow, pushes, identity)
-        if sound.all():
-            return maps[0]
-    raise ConvergenceError("A map folds on this image's voxels: lower the noise's amplitudes or raise its width.")
+def _traced(model: Model, pushes: Tensor, tolerance: float) -> Tensor:
+    grid = model.grid
+    traced = resolve(model, pushes, tolerance, TracedFlow).at(pushes, grid.axes)[0] + grid.identity(pushes)
+    if _folds(traced, grid):
+        raise ConvergenceError(
+            "The noise is too strong for its width: a map is sheared so far that it folds between this image's voxels. "
+            "Lower the amplitudes or raise the width."
+        )
+    return traced
+
+
+def _folds(one_map: Tensor, grid: Grid) -> bool:
+    return not jacobian_determinant(one_map.detach(), grid).min() > 0

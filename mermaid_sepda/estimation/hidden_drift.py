@@ -19,16 +19,16 @@ from .design import relative, still_columns
 from .drift import fit_momentum
 from .evidence import Evidence
 
-CLOSE_FIT = 0.1
+CLOSE_FIT = 0.06
 """The share of the deformation that the layout may leave unexplained, for the rest to be read as a drift."""
-NEEDED_FALL = 0.5
+NEEDED_FALL = 0.8
 SUBJECTS_PER_FIELD = 1.5
 STEPS = 2
 PUSH = 5e-3
 
 
 def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
-    """The momentum under which the layout explains the displacements at least twice as well, if there is one."""
+    """The momentum under which the layout explains the displacements clearly better, if there is one."""
     grid, like = model.grid, model.like
     count, length = model.noise.count(grid.dim), float(model.noise.lengths(grid).min())
     if SUBJECTS_PER_FIELD * count * grid.dim > min(group.readings.shape):
