@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from torchdiffeq import odeint_adjoint
 
 from ..errors import ConvergenceError, InputError
@@ -24,6 +25,7 @@ from ..noise.families import Noise
 from .transport import advection, coadjoint
 
 MAX_STEPS = 2000
+MAX_PROFILE_VALUES = 2**29
 STABLE = 2.5
 """The largest rate times time step allowed. The classical Runge-Kutta scheme is stable to about 2.8."""
 GROWTH = 4.0
@@ -36,6 +38,16 @@ def pixel_derivatives(grid: Grid, like: Tensor) -> list[Tensor]:
     return separable.tensors([np.pad(matrix[1:-1], ((1, 1), (0, 0))) for matrix in matrices], like)
 
 
+def pixel_profiles(noise: Noise, grid: Grid, like: Tensor) -> Float[Tensor, "p *grid"]:
+    """Every profile at every voxel."""
+    if (count := noise.count(grid.dim)) * math.prod(grid.shape) > MAX_PROFILE_VALUES:
+        raise InputError(
+            f"{count} profiles on an image of shape {grid.shape} pass the limit of {MAX_PROFILE_VALUES} values for "
+            "matching the mean image: use fewer profiles, or the likelihood."
+        )
+    return noise.profiles(grid, grid.axes, like)
+
+
 def ito_coefficients(noise: Noise, grid: Grid, like: Tensor) -> Float[Tensor, "d 3 factors *grid"]:
     """For each axis j, 1/2 sum_k a_kj^2 psi_k phi_k, with phi_k read one voxel ahead along j, one behind, and in place.
 
@@ -45,15 +57,19 @@ def ito_coefficients(noise: Noise, grid: Grid, like: Tensor) -> Float[Tensor, "d
     table = noise.table(like, grid.dim)
     if len(table) > 1:
         raise InputError("The published moment equations take amplitudes that are constant in time.")
-    profiles = noise.profiles(grid, grid.axes, like)
+    profiles = pixel_profiles(noise, grid, like)
     factors = [profiles, *separable.partials(pixel_derivatives(grid, like), profiles)]
-    weights = []
-    for j, (size, step) in enumerate(zip(grid.shape, grid.step, strict=True)):
-        inner = torch.nn.functional.pad(like.new_ones(size - 2), (1, 1)).view(-1, *[1] * (grid.dim - 1 - j))
-        for shift in (-1, 1, 0):
-            read = profiles.roll(shift, 1 + j) * (inner / (2 * step) if shift else 1)
-            weights += [torch.tensordot(table[0, :, j].square() / 2, psi * read, 1) for psi in factors]
-    return torch.stack(weights).view(grid.dim, 3, len(factors), *grid.shape)
+
+    def weights(amplitudes: Tensor, j: int, shift: int) -> Tensor:
+        inner = torch.nn.functional.pad(like.new_ones(grid.shape[j] - 2), (1, 1)).view(-1, *[1] * (grid.dim - 1 - j))
+        read = profiles.roll(shift, 1 + j) * (inner / (2 * grid.step[j]) if shift else 1)
+        return torch.stack([torch.tensordot(amplitudes.square() / 2, psi * read, 1) for psi in factors])
+
+    # The products are made again for the gradient: kept, they would outweigh the profiles many times over.
+    terms = [
+        checkpoint(weights, table[0, :, j], j, s, use_reentrant=False) for j in range(grid.dim) for s in (-1, 1, 0)
+    ]
+    return torch.stack(terms).unflatten(0, (grid.dim, 3))
 
 
 class PixelMoments:

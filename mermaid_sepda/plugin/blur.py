@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.pixel_moments import pixel_derivatives
+from ..dynamics.pixel_moments import pixel_derivatives, pixel_profiles
 from ..estimation.likelihood import bounded_step
 from ..geometry.grid import Grid
 from ..geometry.separable import along, partials
@@ -24,7 +24,7 @@ SETTLED = 3e-3
 
 def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tensor, "amplitudes voxels"]:
     """The change in the mean `image` for a unit change in each squared amplitude."""
-    derivatives, profiles = pixel_derivatives(grid, image), noise.profiles(grid, grid.axes, image)
+    derivatives, profiles = pixel_derivatives(grid, image), pixel_profiles(noise, grid, image)
     slopes = enumerate(partials(derivatives, image), -grid.dim)
     terms = (profiles * along(derivatives[axis], profiles * slope, axis) / 2 for axis, slope in slopes)
     by_axis = noise.amplitudes.ndim > 1 and noise.amplitudes.shape[-1] > 1
@@ -39,7 +39,7 @@ def ceiling_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
     return torch.maximum(2 * amplitudes, STRONGEST * (lengths if amplitudes.dim() == 1 else lengths[:, None]))
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def match_blur(
     mean_of: Callable[[Noise], Tensor],
     noise: Noise,

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from difflib import get_close_matches
 from typing import Any
 
@@ -40,6 +41,8 @@ def adapt(module: Any) -> None:
     @_wraps(pair, "register_images")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         call = signature.bind(self, *args, **kwargs)
+        if isinstance(call.arguments.get("params"), os.PathLike):
+            call.arguments["params"] = os.fspath(call.arguments["params"])
         name = call.arguments["model_name"] = _model_name(*map(call.arguments.get, ("model_name", "params")))
         if not isinstance(name, str) or name not in self.available_models:
             close = get_close_matches(str(name), self.available_models, 1)

@@ -139,7 +139,7 @@ class NoiseNet(RegistrationNet):
             self._set_noise(self.current_noise(), self.noise_unit)
             warnings.warn(
                 f"{count} amplitudes stopped at their upper bound: the target differs from the source by more than "
-                f"drift and noise explain. If the noise is truly this strong, start it higher in {ROOT}.noise.amplitudes.",
+                f"drift and noise explain. If the noise is this strong, start it higher in {ROOT}.noise.amplitudes.",
                 stacklevel=2,
             )
 

@@ -35,7 +35,7 @@ class MeanMismatch:
         rise = similarity(target + probe, target) + similarity(target - probe, target) - 2 * similarity(target, target)
         stiffness = (rise.abs() / probe.square().sum()).to(target)
         if frozen:
-            self.gain = 2 * CURVATURE / (stiffness * blur.square().sum())
+            self.gain = CURVATURE / (4 * stiffness * rows.square().sum(1).mean())
         else:  # the stiffest change of momentum is a uniform one, which shifts the image
             shift = max(slope.square().mean().item() for slope in partials(pixel_derivatives(grid, target), target))
             self.gain = 2 * CURVATURE * grid.scale**2 / (stiffness * shift)

@@ -86,6 +86,16 @@ def _descending(optimizer: Any) -> Iterator[Descent]:
         del optimizer._closure
 
 
+def _prepare(inner: Any, outer: Any) -> None:
+    """Shows the model of a single-scale optimizer the images of the `outer` one, which may be itself."""
+    from .cohort import Cohort
+
+    cohort = inner.model.cohort if outer is inner else outer.sepda_cohort
+    if cohort is None or cohort.given[0] is not outer.ISource or cohort.given[1] is not outer.ITarget:
+        cohort = outer.sepda_cohort = Cohort(outer.ISource, outer.ITarget, outer.spacing, outer.params)
+    inner.model.prepare(cohort, inner.criterion.similarity, getattr(outer, "sepda_parameters", None))
+
+
 def _adapt_single_scale(module: Any) -> None:
     single = module.SingleScaleRegistrationOptimizer
 
@@ -102,18 +112,13 @@ def _adapt_single_scale(module: Any) -> None:
         if not _is_ours(self):
             original(self)
             return
-        from .cohort import Cohort
-
         self.sepda_finished, outer = False, _OUTER.get() or self
         self._set_all_still_missing_parameters()
         if self.delayed_model_parameters_still_to_be_set:
             self.set_model_parameters(self.delayed_model_parameters)
         if self.delayed_model_state_dict_still_to_be_set:
             self.set_model_state_dict(self.delayed_model_state_dict)
-        cohort = self.model.cohort if outer is self else outer.sepda_cohort
-        if cohort is None or cohort.given[0] is not outer.ISource or cohort.given[1] is not outer.ITarget:
-            cohort = outer.sepda_cohort = Cohort(outer.ISource, outer.ITarget, outer.spacing, outer.params)
-        self.model.prepare(cohort, self.criterion.similarity, getattr(outer, "sepda_parameters", None))
+        _prepare(self, outer)
         is_coarse = hasattr(outer, "scaleFactors") and self.n_scale != outer.scaleFactors[0]
         if is_coarse and self.model.settings.estimation.warm_start:
             self.nrOfIterations = 1  # every scale starts from the solution at full resolution
@@ -164,6 +169,7 @@ def adapt(module: Any) -> None:
         inner = original(self, *args, **kwargs)
         if _is_ours(self):
             inner.model.share_momentum()
+            _prepare(inner, self)
         return inner
 
     for outer in (multi_scale, batch, consensus):
