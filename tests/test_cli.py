@@ -70,7 +70,7 @@ def test_demo_from_two_files(tmp_path, data):
     sepda_command(
         "demo", *(data / f"brain_pair/{n}_slice.nrrd" for n in ("ws", "wt")), "--out", tmp_path, "--count", 150
     )
-    assert record(tmp_path)["figures"]["relative_error"] < 0.08 and (tmp_path / "momentum.nii.gz").exists()
+    assert record(tmp_path)["figures"]["relative_error"] < 0.08 and (tmp_path / "momentum.nrrd").exists()
 
 
 def test_simulate_writes_what_the_function_draws(home):
@@ -131,7 +131,7 @@ def test_register_a_source_that_lies_on_another_grid(home, tmp_path):
     sepda_command("register", source, target, *extras, "--out", out)
 
     warped, fixed = io.read_image(out / "warped.nii.gz").data, io.read_image(target).data
-    assert resampled(source, out / "displacement.nii.gz") == pytest.approx(warped, abs=1e-3 * warped.max())
+    assert resampled(source, out / "displacement.nii.gz") == pytest.approx(warped, abs=1e-3 * float(warped.max()))
     assert np.corrcoef(warped.ravel(), fixed.ravel())[0, 1] > 0.999
     back = resampled(target, out / "inverse_displacement.nii.gz")
     assert np.corrcoef(back.ravel(), io.read_image(source).data.ravel())[0, 1] > 0.999

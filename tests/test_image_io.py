@@ -83,6 +83,15 @@ def test_images_and_fields_round_trip(tmp_path, geometry, suffix):
     assert io.read_covariance(tmp_path / f"covariance{suffix}", geometry) == pytest.approx(covariance, abs=1e-5)
 
 
+def test_a_field_on_one_sagittal_slice_needs_another_format_than_nifti(tmp_path):
+    geometry = io.Geometry((1, 9, 13), np.array([3.0, -4, 5]), np.eye(3)[:, [0, 2, 1]] * [2.5, -1.5, 1])
+    field = np.random.default_rng(0).random((2, 9, 13))
+    with pytest.raises(InputError, match="nrrd"):
+        io.write_vectors(tmp_path / "field.nii.gz", field, geometry)
+    io.write_vectors(tmp_path / "field.nrrd", field, geometry)
+    assert io.read_vectors(tmp_path / "field.nrrd", geometry) == pytest.approx(field, abs=1e-6)
+
+
 def test_another_reader_finds_displacements_and_covariances_in_world_millimetres(tmp_path):
     geometry = GEOMETRIES["oblique"]
     shifted = np.stack(np.meshgrid(*geometry.grid.axes, indexing="ij"))

@@ -1,25 +1,23 @@
 """What the commands show while they work and when they are done."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import typer
+from tqdm import tqdm
 
 from ..report.folder import ResultFolder
 
 Item = TypeVar("Item")
 TICKS = 1000
+BAR = "{desc:12}{percentage:3.0f}% |{bar:30}| {remaining} left"
 
 
 @contextlib.contextmanager
 def progress(label: str) -> Iterator[Callable[[float], None]]:
     """A bar with the time remaining, on a terminal only. Call what it yields with the share that is done."""
-    bar: Any = typer.progressbar(length=TICKS, label=label.ljust(12), file=sys.stderr, hidden=not sys.stderr.isatty())
-    with bar:
-        yield lambda share: bar.update(max(0, round(share * TICKS) - bar.pos))
-        bar.update(TICKS - bar.pos)
+    with tqdm(desc=label, total=TICKS, disable=None, leave=False, smoothing=0, miniters=1, bar_format=BAR) as bar:
+        yield lambda share: bar.update(max(0, round(share * TICKS) - bar.n))
 
 
 def tracked(items: Sequence[Item], label: str) -> Iterator[Item]:

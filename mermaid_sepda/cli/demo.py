@@ -47,7 +47,7 @@ def run(folder: ResultFolder, source_file: Path | None, target_file: Path | None
     momentum: Any = None
     if target_file is not None:
         momentum = register(template, others[0], grid.spacing, affine=False).momentum
-        write_vectors(folder.image("momentum"), momentum, geometry)
+        write_vectors(folder.field("momentum", geometry), momentum, geometry)
     anatomy = foreground(template)
     truth = true_noise(anatomy, grid)
 
@@ -73,7 +73,7 @@ def run(folder: ResultFolder, source_file: Path | None, target_file: Path | None
     error = float(np.linalg.norm(fitted - true) / np.linalg.norm(true))
     summary = {
         "Simulated": f"{count} images of {described(geometry)} in {seconds[0]:.1f} s",
-        "Fitted": f"{len(true)} amplitudes through sepda_moment in {seconds[1]:.1f} s, with mermaid's start-up",
+        "Fitted": f"{len(true)} amplitudes through sepda_moment in {seconds[1]:.1f} s, start-up included",
         "Relative error": f"{error:.3f}",
     }
     inputs, figures = {"source": source_file, "target": target_file}, {"relative_error": error}

@@ -66,6 +66,7 @@ def run(
             mask,
             intervals=visits.years if visits else None,
             kernel=settings.kernel(grid),
+            progress=report,
             **settings.estimator(),
         )
 
@@ -73,8 +74,13 @@ def run(
     if preparation := _preparation(cohort):
         summary["Preparation"] = preparation
     findings, figures = add_fit(folder, fit, geometry, cohort.names[first:], mask, yearly=visits is not None)
-    inputs = {"template": template_file, "pairs": pairs_file, "mask": mask_file, "noise": noise_file}
-    inputs["momentum"] = momentum_file
+    inputs = {
+        "template": template_file,
+        "pairs": pairs_file,
+        "mask": mask_file,
+        "noise": noise_file,
+        "momentum": momentum_file,
+    }
     record = describe("estimate", geometry, fit.noise, inputs, settings=settings.model, figures=figures)
     record |= {"align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
     finish(folder, record, "Variability of a cohort", summary | findings)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import json
 import shutil
 import signal
 import sys
@@ -124,6 +125,7 @@ def register(
     mask: Mask = None,
     labels: Annotated[Path | None, Option(metavar="FILE", help="Labels of the source, to carry over.")] = None,
     landmarks: Annotated[Path | None, Option(metavar="CSV", help="Target points: x, y, z or col, row, slice.")] = None,
+    placement_sd: Annotated[float, Option(min=0, metavar="MM", help="The error of placing the landmarks.")] = 0.0,
     posterior: Annotated[bool, Option(help="Compute the uncertainty of the map.")] = True,
     affine: Annotated[bool | None, Option(help="Fit an affine part too.  [default: affine]")] = None,
     settings: Settings = None,
@@ -137,7 +139,21 @@ def register(
     with _results(out, "register", overwrite, format) as folder:
         from .register import run
 
-        run(folder, source, target, mask, labels, landmarks, posterior, affine, settings, align, seed, device)
+        run(
+            folder,
+            source,
+            target,
+            mask,
+            labels,
+            landmarks,
+            placement_sd,
+            posterior,
+            affine,
+            settings,
+            align,
+            seed,
+            device,
+        )
 
 
 @app.command()
@@ -150,7 +166,9 @@ def settings(
     if name is None and out is not None:
         raise InputError(f"Name the example to copy: {', '.join(example_names())}.")
     if name is None:
-        print("\n".join(example_names()))
+        for known in example_names():
+            purpose = json.loads(example_settings(known).read_bytes()).get("__doc__", "")
+            print(f"{known:20} {purpose.split('. ')[0].removesuffix('.')}.")
     elif out is None:
         print(example_settings(name).read_text(), end="")
     else:

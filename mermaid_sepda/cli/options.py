@@ -16,10 +16,10 @@ from ..geometry.kernel import Kernel
 from ..noise.families import Noise
 from ..plugin.cohort import read_array
 from ..plugin.image_io import Geometry, Placement, Scan, read_image, read_vectors
+from ..plugin.laplace_settings import register_keywords, smoother_kernel
 from ..plugin.quiet import quiet
 from ..plugin.sections import ROOT
 from ..plugin.settings import Settings
-from ..plugin.smoothers import kernel_from_settings
 from ..report.record import load_noise, read_json
 
 
@@ -45,18 +45,21 @@ class SettingsFile:
             yield
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
+        except (TypeError, ValueError, AttributeError, IndexError, AssertionError) as error:
+            raise InputError(f"{self.path}: mermaid cannot use these settings: {error!r}.") from error
 
     def sections(self) -> Settings:
         with self.blamed():
             return Settings.parse(self.model)
 
-    def kernel(self, grid: Grid) -> Kernel | None:
-        """The smoother that the settings name, or None for mermaid's default."""
-        forward_model = self.model.get("forward_model")
-        if not (isinstance(forward_model, dict) and forward_model.get("smoother")):
-            return None
+    def kernel(self, grid: Grid) -> Kernel:
         with self.blamed(), quiet():
-            return kernel_from_settings(self.model, grid)
+            return smoother_kernel(self.model, grid)
+
+    def registration(self, grid: Grid) -> dict[str, Any]:
+        """Keywords for `register`."""
+        with self.blamed(), quiet():
+            return register_keywords(self.model, grid)
 
     def noise(self, file: Path | None, geometry: Geometry) -> Noise | None:
         """The noise in `file`, which is a result or other settings, or else in these. None if they leave it open."""
@@ -92,10 +95,6 @@ def on_device(array: Any, device: str) -> torch.Tensor:
         return torch.as_tensor(array).to(device)
     except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
         raise InputError(f"--device {device} is not available: {str(error).splitlines()[0]}.") from error
-
-
-def as_array(value: Any) -> NDArray[Any]:
-    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
 
 
 def read_mask(path: Path | None, geometry: Geometry, covered: NDArray[np.bool_]) -> NDArray[np.bool_] | None:

@@ -1,6 +1,7 @@
 """`sepda register`."""
 
 from pathlib import Path
+from typing import Any
 
 from ..errors import ConvergenceError
 from ..plugin.image_io import Cohort, read_image
@@ -22,6 +23,7 @@ def run(
     mask_file: Path | None,
     labels_file: Path | None,
     landmarks_file: Path | None,
+    placement_sd: float,
     with_posterior: bool,
     affine: bool | None,
     settings_file: Path | None,
@@ -36,7 +38,7 @@ def run(
     mask = read_mask(mask_file, geometry, placement.covered())
     labels = None if labels_file is None else read_labels(labels_file, source)
     landmarks = None if landmarks_file is None else read_landmarks(landmarks_file, geometry, source.geometry)
-    options = settings.registration(grid) | ({} if affine is None else {"affine": affine})
+    options: dict[str, Any] = settings.registration(grid) | ({} if affine is None else {"affine": affine})
 
     moving, fixed = (on_device(image, device) for image in (placement.image(source.data), target.data))
     with progress("Registering") as report:
@@ -54,12 +56,18 @@ def run(
     if labels is not None:
         add_labels(folder, match, post, labels, placement, seed)
     if landmarks is not None:
-        parts.append(add_landmarks(folder, match, post, placement, landmarks.names, landmarks.target, landmarks.source))
+        points = landmarks.names, landmarks.target, landmarks.source
+        parts.append(add_landmarks(folder, match, post, placement, *points, placement_sd))
     for findings, numbers in parts:
         summary |= findings
         figures |= numbers
-    inputs = {"source": source_file, "target": target_file, "mask": mask_file, "labels": labels_file}
-    inputs["landmarks"] = landmarks_file
+    inputs = {
+        "source": source_file,
+        "target": target_file,
+        "mask": mask_file,
+        "labels": labels_file,
+        "landmarks": landmarks_file,
+    }
     record = describe("register", geometry, None, inputs, settings=settings.model, seed=seed, figures=figures)
     finish(folder, record, "Registration", summary)
     if not match.converged:

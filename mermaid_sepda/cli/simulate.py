@@ -11,10 +11,10 @@ from ..plugin.image_io import read_image, write_image, write_map
 from ..plugin.image_io.cohort import Levels
 from ..report.figures import foreground, plot_maps
 from ..report.folder import ResultFolder
-from ..report.record import RECORD, describe, read_record
+from ..report.record import RECORD, describe, plain, read_record
 from ..uncertainty.reading import nearest
 from .console import finish, progress
-from .options import SettingsFile, as_array, described, on_device, read_labels
+from .options import SettingsFile, described, on_device, read_labels
 
 BATCH_VOXELS = 2**24
 
@@ -68,15 +68,15 @@ def run(
             )
             for i, (sample, map) in enumerate(zip(drawn.images, drawn.maps, strict=True), first):
                 name = f"sample_{i:0{digits}}"
-                write_image(folder.image(f"images/{name}"), as_array(sample), geometry)
+                write_image(folder.image(f"images/{name}"), plain(sample), geometry)
                 if maps:
-                    write_map(folder.image(f"displacements/{name}"), as_array(map), geometry)
+                    write_map(folder.field(f"displacements/{name}", geometry), plain(map), geometry)
                 if labels is not None:
-                    moved = as_array(nearest(labels, grid.to_index(map)))
+                    moved = plain(nearest(labels, grid.to_index(map)))
                     write_image(folder.image(f"labels/{name}"), moved, geometry, labels=True)
                 if i < 2:
-                    shown[name] = as_array(sample)
-                shift = as_array(map - grid.identity(map))
+                    shown[name] = plain(sample)
+                shift = plain(map - grid.identity(map))
                 shifts += shift
                 squares += np.square(shift).sum(0)
                 report((i + 1) / count)

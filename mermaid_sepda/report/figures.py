@@ -12,26 +12,34 @@ from scipy.optimize import linear_sum_assignment
 from ..plugin.image_io import Geometry
 
 SIDES = ("RL", "AP", "IS")  # the two ends of the world's x, y and z
+PLANES = {2: [(0, 1)], 3: [(1, 2), (0, 2), (0, 1)]}  # the axes along each panel's rows and columns
 PANEL = 3.4  # inches
 
 
 def foreground(image: NDArray[Any], mask: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
     """The anatomy, over which maps are shown and summarised: all that is not dark background around it."""
     inside = np.ones(image.shape, bool) if mask is None else mask
-    heights = image - np.quantile(image[inside], 0.01)
+    heights = ndimage.gaussian_filter(image.astype(np.float32), 0.8)  # specks of noise are not anatomy
+    heights -= np.quantile(heights[inside], 0.01)
     level = np.square(heights[inside]).sum() / heights[inside].sum()
-    return np.asarray(ndimage.binary_fill_holes(heights > 0.15 * level) & inside)
+    anatomy = np.asarray(ndimage.binary_fill_holes(heights > 0.15 * level) & inside)
+    return inside if anatomy.sum() > 0.85 * inside.sum() else anatomy  # a crop from within the body has no background
+
+
+def viewing(geometry: Geometry) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """For each array axis, the nearest world axis, and whether it runs against the way that it is viewed."""
+    axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)
+    return world, geometry.directions[world, axes] * np.where(world == 2, -1, 1) < 0
 
 
 def planes(array: NDArray[Any], geometry: Geometry) -> list[tuple[NDArray[Any], float, str]]:
     """The slice, or three middle planes, turned as radiologists view them: pixels, aspect ratio and a caption."""
-    axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)
-    downward = geometry.directions[world, axes] * np.where(world == 2, -1, 1)
+    world, against = viewing(geometry)
     order = np.argsort(-world)
-    array = np.flip(array, tuple(np.flatnonzero(downward < 0).tolist())).transpose(order)
+    array = np.flip(array, tuple(np.flatnonzero(against).tolist())).transpose(order)
     spacing, world = geometry.spacing[order], world[order]
     views = []
-    for rows, columns in [(0, 1)] if array.ndim == 2 else [(1, 2), (0, 2), (0, 1)]:
+    for rows, columns in PLANES[array.ndim]:
         middle = tuple(slice(None) if i in (rows, columns) else n // 2 for i, n in enumerate(array.shape))
         caption = " \u2194 ".join(SIDES[world[columns]]) if len(geometry.size) == 3 and geometry.unit == "mm" else ""
         views.append((array[middle], float(spacing[rows] / spacing[columns]), caption))
@@ -82,7 +90,7 @@ def plot_amplitudes(
         top = axes.get_xaxis_transform()
         free = index[~constrained]
         axes.plot(free, np.full(len(free), 0.97), "x", color="0.6", transform=top, label="not constrained")
-    axes.set(xlabel="row of amplitudes.csv", ylabel=f"amplitude ({unit})", ylim=(0, None))
+    axes.set(xlabel="profile, as in amplitudes.csv", ylabel=f"amplitude ({unit})", ylim=(0, None))
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 

@@ -47,7 +47,7 @@ def add_fit(
         write_image(folder.image(name), image, geometry)
     write_covariance(folder.image("covariance/covariance"), plain(fit.displacement_covariance), geometry)
     if plain(fit.momentum).any():
-        write_vectors(folder.image("momentum"), plain(fit.momentum), geometry)
+        write_vectors(folder.field("momentum", geometry), plain(fit.momentum), geometry)
 
     region, unit = foreground(template, mask), geometry.unit + " after a year" * yearly
     figure = plot_maps({"Random displacement": sd}, geometry, f"SD ({unit})", template, region)
@@ -74,7 +74,7 @@ def add_fit(
 
 
 def _add_amplitudes(folder: ResultFolder, fit: Fit, geometry: Geometry, unit: str) -> NDArray[np.bool_]:
-    scale, constrained = geometry.grid.scale, plain(fit.constrained).ravel() > 0
+    scale, constrained = geometry.grid.scale, plain(fit.constrained).ravel()
     amplitudes, errors = (plain(values).ravel() * scale for values in (fit.noise.amplitudes, fit.standard_errors))
     limits = plain(fit.amplitude_intervals).reshape(-1, 2) * scale
     measured = {"amplitude": amplitudes, "standard_error": errors, "low": limits[:, 0], "high": limits[:, 1]}

@@ -4,15 +4,14 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ..errors import InputError
+from ..plugin.image_io import Geometry
+from ..plugin.image_io.writing import holds_fields
 from .page import write_page
 from .record import RECORD, read_record
 from .tables import Columns, write_table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class ResultFolder:
@@ -45,11 +44,15 @@ class ResultFolder:
     def image(self, stem: str) -> Path:
         return self.file(stem + self.suffix)
 
+    def field(self, stem: str, geometry: Geometry) -> Path:
+        """The file for a vector field: NRRD where NIfTI cannot hold it."""
+        return self.image(stem) if holds_fields(self.suffix, geometry) else self.file(f"{stem}.nrrd")
+
     def add_table(self, name: str, columns: Columns) -> None:
         self.tables[name] = {heading: list(values) for heading, values in columns.items()}
         write_table(self.file(name), self.tables[name])
 
-    def add_figure(self, name: str, figure: "Figure", caption: str) -> None:
+    def add_figure(self, name: str, figure: Any, caption: str) -> None:
         figure.savefig(self.file(name), dpi=130, bbox_inches="tight")
         self.figures[self.file(name)] = caption
 

@@ -14,13 +14,14 @@ from pydantic import Field, FiniteFloat
 
 from .. import __version__
 from ..errors import InputError
-from ..noise.families import BSplineNoise, GaussianNoise, Noise, RadialNoise, SinusoidalNoise
+from ..noise.families import Noise, RadialNoise, SinusoidalNoise
 from ..plugin.image_io import Geometry
+from ..plugin.settings import RADIAL
 
 RECORD = "result.json"
 FORMAT = "mermaid_sepda"
 VERSION = 1
-FAMILIES: dict[str, Any] = {"gaussian": GaussianNoise, "bspline": BSplineNoise, "sinusoidal": SinusoidalNoise}
+FAMILIES: dict[str, Any] = {**RADIAL, "sinusoidal": SinusoidalNoise}
 
 Point = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
 
@@ -55,7 +56,7 @@ class StoredNoise(_Strict):
     @classmethod
     def of(cls, noise: Noise, geometry: Geometry) -> "StoredNoise":
         grid = geometry.grid
-        amplitudes = plain(noise.amplitudes)
+        amplitudes = plain(noise.amplitudes).astype(float)
         amplitudes = amplitudes if amplitudes.ndim else np.full(noise.count(grid.dim), amplitudes)
         family: Any = next(name for name, kind in FAMILIES.items() if isinstance(noise, kind))
         stored = cls(type=family, amplitudes=(amplitudes * grid.scale).tolist(), duration=noise.duration)
@@ -93,8 +94,8 @@ class StoredNoise(_Strict):
 
 
 def plain(value: Any) -> Any:
-    """A tensor, array or number as a float64 array."""
-    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value, np.float64)
+    """A tensor, array or number as a NumPy array."""
+    return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
 
 
 def describe(

@@ -12,7 +12,7 @@ from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write
 from ..uncertainty.posterior import Posterior
 from ..uncertainty.reading import nearest
 from ..uncertainty.registration import Registration
-from .figures import foreground, plot_maps
+from .figures import PLANES, foreground, plot_maps, viewing
 from .folder import ResultFolder
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum
@@ -41,9 +41,11 @@ def add_match(
     warped = Spline(torch.from_numpy(source.data))(_source_voxels(match, placement)[None])[0].numpy()
     write_image(folder.image("warped"), warped, geometry)
     write_image(folder.image("jacobian"), jacobian, geometry)
-    write_map(folder.image("displacement"), plain(match.map), placement)
-    write_map(folder.image("inverse_displacement"), _inverse_on_source(match, placement), placement.inverse)
-    write_vectors(folder.image("momentum"), plain(match.momentum), geometry)
+    write_map(folder.field("displacement", geometry), plain(match.map), placement)
+    write_map(
+        folder.field("inverse_displacement", source.geometry), _inverse_on_source(match, placement), placement.inverse
+    )
+    write_vectors(folder.field("momentum", geometry), plain(match.momentum), geometry)
 
     moving = {"source": plain(match.source), "warped source": plain(match.warped)}
     shown = {name: match.gain * image + match.offset for name, image in moving.items()} | {"target": target}
@@ -67,7 +69,11 @@ def add_posterior(
     write_covariance(folder.image("covariance/covariance"), plain(post.covariance), geometry)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
-    folder.add_figure("ellipses.png", plot_ellipses(post), "Where target points may lie in the source.")
+    ellipses, against = plot_ellipses(post), viewing(geometry)[1]
+    for panel, (rows, columns) in zip(ellipses.get_axes(), PLANES[len(against)], strict=True):
+        panel.yaxis.set_inverted(not against[rows])
+        panel.xaxis.set_inverted(against[columns])
+    folder.add_figure("ellipses.png", ellipses, "Where target points may lie in the source.")
     caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
     folder.add_figure("spectrum.png", plot_spectrum([post]), caption)
     median, largest = float(np.median(sd[region])), float(sd[region].max())
@@ -99,6 +105,7 @@ def add_landmarks(
     names: Sequence[str],
     points: NDArray[Any],
     known: NDArray[Any] | None,
+    placement_sd: float,
 ) -> Findings:
     """Where target `points` lie in the source, with their 95% ellipses, and against `known` places if there are any."""
     source, target, unit = placement.own, placement.common, placement.common.unit
@@ -113,7 +120,7 @@ def add_landmarks(
         findings["Landmarks"] = f"mean error {errors.mean():.3g} {unit}"
         figures["mean_landmark_error"] = float(errors.mean())
     if post is not None:
-        ellipses = post.ellipses(points)
+        ellipses = post.ellipses(points, placement_sd=placement_sd)
         radii, axes = plain(ellipses.radii), plain(ellipses.axes)
         columns |= {f"radius_{i + 1}_{unit}": radius for i, radius in enumerate(radii.T)}
         columns |= {f"long_axis_{'xyz'[i]}": axes[:, :, 0] @ target.directions[i] for i in target.world_axes}

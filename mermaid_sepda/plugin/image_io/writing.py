@@ -61,7 +61,14 @@ def _checked(values: ArrayLike, shape: tuple[int, ...], path: object) -> NDArray
     return array
 
 
+def holds_fields(suffix: str, geometry: Geometry) -> bool:
+    """ITK reads an X,Y,1 vector field in NIfTI as 2D, which loses where the slice stands and cannot be applied."""
+    return not (suffix.startswith(".nii") and geometry.size[0] == 1)
+
+
 def _write_world(path: Path, field: NDArray[Any], geometry: Geometry) -> None:
+    if not holds_fields(suffix_of(path), geometry):
+        raise InputError(f"{path}: NIfTI cannot hold a vector field on a volume of one slice. Use .nrrd or .mha.")
     _write(path, field[: len(geometry.size)].reshape(-1, *geometry.size), geometry, "float32")
 
 
