@@ -69,7 +69,8 @@ def add_posterior(
     write_covariance(folder.image("covariance/covariance"), plain(post.covariance), geometry)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
-    ellipses, against = plot_ellipses(post), viewing(geometry)[1]
+    ellipses: Any = plot_ellipses(post)
+    against = viewing(geometry)[1]
     for panel, (rows, columns) in zip(ellipses.get_axes(), PLANES[len(against)], strict=True):
         panel.yaxis.set_inverted(not against[rows])
         panel.xaxis.set_inverted(against[columns])

@@ -32,12 +32,15 @@ def write_map(path: str | PathLike[str], map: ArrayLike, placement: Geometry | P
 
     If the source was resampled, give its `Placement`: the field then applies to the source's own file.
     """
-    geometry = placement if isinstance(placement, Geometry) else placement.common
-    grid = geometry.grid
-    index = np.moveaxis(_checked(map, (grid.dim, *grid.shape), path), 0, -1) / grid.step
-    source = geometry.to_world(index) if isinstance(placement, Geometry) else placement.own.to_world(placement(index))
-    source -= geometry.to_world(np.moveaxis(np.indices(grid.shape, np.float32), 0, -1))
-    _write_world(Path(path), np.moveaxis(source, -1, 0), geometry)
+    if isinstance(placement, Geometry):
+        placement = Placement.between(placement, placement, str(path))
+    target, grid = placement.common, placement.common.grid
+    steps = placement.own.basis @ placement.matrix  # in the source's world, for each voxel along the target's axes
+    world = np.tensordot((steps / grid.step).astype(np.float32), _checked(map, (grid.dim, *grid.shape), path), 1)
+    index, start = np.indices(grid.shape, sparse=True), target.origin - placement.own.to_world(placement.offset)
+    for component, basis, origin in zip(world, target.basis, start, strict=True):
+        component -= sum((step * i for step, i in zip(basis, index, strict=True)), origin)
+    _write_world(Path(path), world, target)
 
 
 def write_covariance(path: str | PathLike[str], covariance: ArrayLike, geometry: Geometry) -> None:
