@@ -22,6 +22,8 @@ from ..plugin.examples import example_names, example_settings
 if TYPE_CHECKING:
     from ..report.folder import ResultFolder
 
+TORCH_OUT_OF_MEMORY = ("can't allocate memory", "out of memory")
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the results: new or empty.")]
@@ -199,7 +201,9 @@ def main() -> None:
         named = isinstance(error, OSError) and error.filename
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and named else str(error)
         sys.exit(f"sepda: {' '.join(cause.split())}")
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(text in str(error) for text in TORCH_OUT_OF_MEMORY):
+            raise
         sys.exit("sepda: Out of memory. Use smaller images or fewer of them.")
     finally:
         gc.freeze()  # spares the interpreter a last sweep of them
