@@ -75,6 +75,19 @@ def test_the_low_level_optimizer_takes_a_torch_optimizer_and_new_parameters():
         run.set_model_parameters({"m": torch.zeros(1, 2, 8, 8)})
 
 
+def test_a_momentum_written_and_frozen_in_place_is_known():
+    from mermaid.multiscale_optimizer import SingleScaleRegistrationOptimizer
+
+    c, momentum = case(), torch.from_numpy(case().momentum)[None]
+    params = c.settings("sepda_moment", frozen=False)
+    run = SingleScaleRegistrationOptimizer(np.array([1, 1, *c.grid.shape]), c.spacing, False, 1, params)
+    run.set_model("sepda_moment")
+    run.set_visualization(False)
+    run.model.m.requires_grad_(False).copy_(momentum)
+    run.register(*tensors(c, c.images))
+    assert c.error(run) < 0.1 and torch.allclose(run.model.m, momentum)
+
+
 def test_the_network_and_its_loss_work_by_hand():
     c = case()
     net, loss = network(c.settings("sepda_moment"), c.grid.shape, c.spacing)

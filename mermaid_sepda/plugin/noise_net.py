@@ -114,8 +114,9 @@ class NoiseNet(RegistrationNet):
             return
         inherited = cohort.start is not None and not self.settings.estimation.warm_start and "noise" in self.given
         if cohort.start is None:
+            similarity(*[rescaled(cohort.source, self.grid.shape)] * 2)  # a wrong measure fails before the long solve
             cohort.start = self._problem(cohort, self.given | dict(given or {})).solve()
-        start, frozen = cohort.start, self.settings.momentum.freeze
+        start, frozen = cohort.start, not self.m.requires_grad
         if frozen or not inherited or start.method == "likelihood":
             self.m.data = rescaled(start.momentum, self.grid.shape)[None].to(self.m) * self.grid.scale
         noise = (
@@ -155,7 +156,9 @@ class NoiseNet(RegistrationNet):
         noise = self.current_noise()
         if "noise" in given and not self.settings.noise.automatic:
             noise = noise.with_amplitudes((given["noise"] * given.get("noise_unit", self.noise_unit)).detach().abs())
-        return Problem(self.settings, cohort, self.METHODS, mean, noise, momentum, "ncc" in measure)
+        return Problem(
+            self.settings, cohort, self.METHODS, mean, noise, momentum, not self.m.requires_grad, "ncc" in measure
+        )
 
     def _set_noise(self, noise: Noise, unit: Tensor) -> None:
         amplitudes = torch.as_tensor(noise.amplitudes).detach().to(self.m)

@@ -64,6 +64,8 @@ class Descent:
             raise ConvergenceError("The step is too long.")
         if all(p.isfinite().all() for p in parameters):
             energy: Tensor = self.evaluate()
+            for p in parameters:  # `lbfgs_ls` needs a gradient even for a parameter that a script has frozen
+                p.grad = torch.zeros_like(p) if p.grad is None else p.grad
             if energy.isfinite().all() and all(p.grad is None or p.grad.isfinite().all() for p in parameters):
                 return energy
         raise ConvergenceError("The energy became NaN or infinite: lower the learning rate, or use lbfgs_ls.")

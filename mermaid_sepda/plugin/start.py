@@ -97,6 +97,7 @@ class Problem:
     forward: Forward
     noise: Noise
     momentum: Tensor | None
+    frozen: bool
     correlate: bool
     """Whether the similarity measure is blind to gain and offset."""
 
@@ -107,7 +108,7 @@ class Problem:
         noise, momentum = self.noise, still if self.momentum is None else self.momentum
         if options.anisotropic:
             noise = noise.with_amplitudes(noise.table(still, cohort.grid.dim)[0])
-        known = settings.momentum.freeze or (method == "mean" and self.momentum is not None)
+        known = self.frozen or (method == "mean" and self.momentum is not None)
         several = "likelihood" in self.methods and len(cohort.targets) >= LEAST_IMAGES
         if method == "likelihood" or (several and options.warm_start):
             fit = self._estimate(method, momentum if known else None, mask)
