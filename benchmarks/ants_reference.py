@@ -27,7 +27,9 @@ def register_all(template, images, folder):
 
 
 def main(source, out):
-    images = [ants.from_numpy(ants.image_read(str(path)).numpy().squeeze()) for path in sorted(Path(source).glob("*.nrrd"))]
+    images = [
+        ants.from_numpy(ants.image_read(str(path)).numpy().squeeze()) for path in sorted(Path(source).glob("*.nrrd"))
+    ]
     template = ants.from_numpy(np.mean([image.numpy() for image in images], 0))
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -38,7 +40,9 @@ def main(source, out):
         last = time.perf_counter()
         _, fields = register_all(template, images, folder)
     end = time.perf_counter()
-    np.savez(out, template=template.numpy(), sd=np.sqrt(fields.var(0, ddof=1).mean(-1)), seconds=[end - start, end - last])
+    np.savez(
+        out, template=template.numpy(), sd=np.sqrt(fields.var(0, ddof=1).mean(-1)), seconds=[end - start, end - last]
+    )
 
 
 if __name__ == "__main__":

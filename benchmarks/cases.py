@@ -123,7 +123,9 @@ def follow_ups(baselines, times, momentum, noise, seed):
     for k, time in enumerate(np.unique(times).tolist()):
         (subjects,) = np.nonzero(times == time)
         scaled = noise.with_amplitudes(noise.amplitudes * time**0.5)
-        for i, points in zip(subjects, traced_maps(momentum * time, scaled, len(subjects), 100 * seed + k), strict=True):
+        for i, points in zip(
+            subjects, traced_maps(momentum * time, scaled, len(subjects), 100 * seed + k), strict=True
+        ):
             images[i] = particle_sampler.map_coordinates(baselines[i], points, order=3, mode="nearest")
     return images
 

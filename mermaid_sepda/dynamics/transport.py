@@ -12,7 +12,7 @@ from ..geometry.separable import along, partials
 
 
 def coadjoint(w: Tensor, m: Tensor, derivatives: Sequence[Tensor], of_field: Sequence[Tensor] | None = None) -> Tensor:
-    """ad*_w m = div(m w^T) + (Dw)^T m, in conservative form. `of_field` differentiates w, if it needs other matrices."""
+    """ad*_w m = div(m w^T) + (Dw)^T m, in conservative form. `of_field` differentiates w, if it is given."""
     dim = len(derivatives)
     channel = -dim - 1
     total = torch.stack([(slope * m).sum(channel) for slope in partials(of_field or derivatives, w)], channel)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,14 +25,26 @@ MATRIX_VALUES = 2**22
 
 @dataclass(frozen=True)
 class Problem:
-    """The posterior of the subjects who use `reference`: the data's Hessian and the Cholesky factor of the whole."""
+    """The posterior of the subjects who use `reference`: the data's Hessian, and the Cholesky factor of the whole."""
 
     reference: Reference
     information: Float[Tensor, "g size size"]
-    root: Float[Tensor, "g size size"]
-    """The inverse of that factor, which whitens the parameters."""
-    determined: float
-    """How many parameters the images determine."""
+    factor: Float[Tensor, "g size size"]
+
+    def recovered(self, truths: Float[Tensor, "m size"]) -> Float[Tensor, "m size"]:
+        """What the most probable parameters would be without noise, as a mean over the references."""
+        white = torch.linalg.solve_triangular(self.factor, self.information @ truths.T, upper=False)
+        solved: Tensor = torch.linalg.solve_triangular(self.factor.mT, white, upper=True)
+        return solved.mean(0).T
+
+    @cached_property
+    def determined(self) -> float:
+        """Roughly how many parameters the images determine."""
+        signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (self.factor.shape[1], 2))).to(
+            self.factor
+        )
+        draws = torch.linalg.solve_triangular(self.factor.mT, signs, upper=True)
+        return float((draws * (self.information @ draws)).sum(1).mean())
 
 
 class Alignment:
@@ -73,18 +86,20 @@ class Alignment:
     def learn(self, view: View, subjects: Sequence[int], slack: float) -> None:
         """As `sweep`, and then updates the residuals' size, the drift and the prior."""
         k = view.moving
-        sums, posterior = view.weight.new_zeros(3, *view.weight.shape), self.drift.new_zeros(k, k)
+        probes = torch.nn.functional.pad(self.prior.probes().flatten(0, 1), (0, view.size - k))
+        sums, recovered = view.weight.new_zeros(3, *view.weight.shape), torch.zeros_like(probes)
         for problem, batch in self._problems(view, subjects):
             observed = self.observed(view, batch)
             self._solve(problem, batch, observed, slack)
             residual, _, slope = problem.reference.residual(self.parameters[batch], observed)
             sums += tally(residual, slope, self.noise)
-            roots = (problem.root[:, :, :k] / self.spans[batch[: len(problem.root)], None, None].sqrt()).flatten(0, 1)
-            posterior += roots.T @ roots * (len(batch) / len(problem.root) / len(subjects))
+            recovered += problem.recovered(probes) * (len(batch) / len(subjects))
         self.noise = measure(sums, view.weight)
         spans, moves = self.spans[list(subjects), None], self.parameters[list(subjects), :k].double()
         self.drift = moves.sum(0) / (spans.sum() + 1)
-        self.prior.update((moves - spans * self.drift) / spans.sqrt(), posterior, self.noise.level)
+        self.prior.update(
+            (moves - spans * self.drift) / spans.sqrt(), recovered[:, :k].view(2, -1, k), self.noise.level
+        )
 
     def evidence(self, view: View, progress: Callable[[float], object]) -> list[Evidence]:
         """Finishes every subject's registration."""
@@ -108,35 +123,35 @@ class Alignment:
         return ((Reference(view, own(batch)), batch) for batch in batches)
 
     def _problems(self, view: View, subjects: Sequence[int]) -> Iterator[tuple[Problem, list[int]]]:
-        problem, k = None, view.moving
+        problem, k, precision = None, view.moving, self.prior.precision
         for reference, batch in self.pairs(view, subjects):
             if problem is None or problem.reference is not reference:
                 information = reference.information(self.noise)
                 hessian = information.clone()
-                hessian[:, :k, :k] += self.prior.precision / self.spans[batch[: len(hessian)], None, None]
+                hessian[:, :k, :k] += precision / self.spans[batch[: len(hessian)], None, None]
                 hessian.diagonal(dim1=1, dim2=2)[:, k:] += self.intensity_precision
-                eye = torch.eye(view.size, dtype=hessian.dtype, device=hessian.device)
-                root = torch.linalg.solve_triangular(torch.linalg.cholesky(hessian), eye, upper=False)
-                problem = Problem(reference, information, root, float((root[0] @ information[0] * root[0]).sum()))
+                problem = Problem(reference, information, torch.linalg.cholesky(hessian))
             yield problem, batch
 
     def _solve(self, problem: Problem, batch: list[int], observed: Tensor, slack: float) -> None:
         start, spans, k = self.parameters[batch], self.spans[batch, None], len(self.drift)
-        root = problem.root.to(start)
+        factor = problem.factor.to(start)
 
-        def times(rows: Tensor, matrix: Tensor) -> Tensor:
-            return (rows.view(len(matrix), -1, rows.shape[1]) @ matrix).view_as(rows)
+        def solved(rows: Tensor, back: bool) -> Tensor:
+            stacked = rows.view(len(factor), -1, rows.shape[1]).mT
+            columns: Tensor = torch.linalg.solve_triangular(factor.mT if back else factor, stacked, upper=back)
+            return columns.mT.reshape(rows.shape)
 
         def objective(white: Tensor) -> tuple[Tensor, Tensor]:
-            parameters = start + times(white, root)
+            parameters = start + solved(white, back=True)
             misfit, gradient = problem.reference.misfit(parameters, observed, self.noise)
             moves, intensity = parameters[:, :k] - spans * self.drift, parameters[:, k:]
-            pull = torch.cat([moves @ self.prior.precision / spans, intensity * self.intensity_precision], 1)
+            pull = torch.cat([self.prior.pull(moves) / spans, intensity * self.intensity_precision], 1)
             penalty = (pull * torch.cat([moves, intensity], 1)).sum(1) / 2
-            return misfit + penalty.to(misfit), times(gradient + pull.to(gradient), root.mT)
+            return misfit + penalty.to(misfit), solved(gradient + pull.to(gradient), back=False)
 
         white = descend(objective, torch.zeros_like(start), slack * TOLERANCE * problem.determined, ITERATIONS)
-        self.parameters[batch] = start + times(white, root)
+        self.parameters[batch] = start + solved(white, back=True)
 
     def _weigh(self, subjects: list[int], full: Tensor) -> Evidence:
         """Integrates out the gain and the offset."""
@@ -144,5 +159,5 @@ class Alignment:
         nuisance = full[k:, k:] + torch.diag(self.intensity_precision)
         information = full[:k, :k] - full[:k, k:] @ torch.linalg.solve(nuisance, full[k:, :k])
         moves = self.parameters[subjects, :k].double()
-        pulls = (moves / span - self.drift) @ self.prior.precision
+        pulls = self.prior.pull(moves / span - self.drift)
         return weigh(subjects, float(self.times[subjects[0]]), information, self.prior, moves, pulls)

@@ -29,7 +29,7 @@ class Basis:
         self.grid, self.box, self.knots, self.like = grid, box, tuple(knots), like.new_empty(0)
         self.bounds = [(low * h, high * h) for (low, high), h in zip(box, grid.step, strict=True)]
         radius = np.sqrt(reduce(np.add.outer, [(np.arange(m) / m) ** 2 for m in knots])).ravel()
-        kept = np.flatnonzero(radius <= 1.05)
+        kept = np.flatnonzero(radius <= 1.0)
         self.kept = torch.from_numpy(kept).to(like.device)
         waves = [np.pi * np.arange(m) / (high - low) for m, (low, high) in zip(knots, self.bounds, strict=True)]
         self.wavenumbers = np.sqrt(reduce(np.add.outer, [k**2 for k in waves])).ravel()[kept]

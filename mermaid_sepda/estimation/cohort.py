@@ -27,7 +27,9 @@ class Cohort:
         if isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
             raise InputError(f"{name} must be an array [n, ...] or an iterable of images, not {type(images).__name__}.")
         self.array = images if isinstance(images, np.ndarray | Tensor) else None
-        if self.array is not None and (self.array.ndim < 3 or like is not None and self.array.shape[1:] != like.shape):
+        if self.array is not None and (
+            self.array.ndim < 3 or (like is not None and self.array.shape[1:] != like.shape)
+        ):
             needed = "[n, X, Y] or [n, X, Y, Z]" if like is None else f"[n, {', '.join(map(str, like.shape))}]"
             raise InputError(f"{name} has shape {tuple(self.array.shape)}, but {needed} is needed.")
         self.spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115

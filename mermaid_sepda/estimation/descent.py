@@ -1,13 +1,37 @@
-"""L-BFGS on many small, well-preconditioned problems at once."""
+"""L-BFGS: on one function of a tensor, and on many small, well-preconditioned problems at once."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.optimize import minimize
 from torch import Tensor
 
 MEMORY = 6
+
+
+def minimise(
+    function: Callable[[Tensor], Tensor],
+    start: Tensor,
+    iterations: int,
+    tolerance: float,
+    bounds: Sequence[Sequence[float | None]] | None = None,
+) -> Tensor:
+    """SciPy's L-BFGS-B with gradients by autograd. It stops when a step lowers the value by under `tolerance`."""
+
+    def as_point(values: np.ndarray) -> Tensor:
+        return torch.tensor(values).to(start).view_as(start)
+
+    def evaluate(values: np.ndarray) -> tuple[float, np.ndarray]:
+        point = as_point(values).requires_grad_()
+        value = function(point)
+        gradient = torch.autograd.grad(value, point)[0].nan_to_num(0, 0, 0)
+        return value.detach().nan_to_num(1e12, 1e12).item(), gradient.flatten().double().cpu().numpy()
+
+    first, options = start.flatten().double().cpu().numpy(), {"maxiter": iterations, "ftol": tolerance}
+    return as_point(minimize(evaluate, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x)
 
 
 def descend(

@@ -30,7 +30,7 @@ def explained_variance(observation: Observation, likelihood: Likelihood, paramet
     """
     alignment, view, design = observation.alignment, observation.view, likelihood.design
     training, held_out = split(observation.groups)
-    parameters = Likelihood(training, design).maximise(parameters, free, tolerance=2.0)[0]
+    parameters = Likelihood(training, design).maximise(parameters, free, tolerance=0.1)[0]
     subjects = sorted(subject for group in held_out for subject in group.subjects)[:MOST_JUDGED]
     still = alignment.parameters.clone()
     still[:, : view.moving] = alignment.spans[:, None] * still[:, : view.moving].mean(0)

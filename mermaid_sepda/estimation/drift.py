@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from ..geometry import separable
 from ..geometry.band import Band
 from ..geometry.jacobian import stretch
 from ..geometry.spline import Spline
+from .descent import minimise
 from .view import Reference, View
 
 STIFFNESS = 2e-3
@@ -117,20 +118,14 @@ def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> Tensor
     size = band.symbol.numel()
     penalty = stiffness * (symbol.abs() + ROUGHNESS)
     gain = unit * size**0.5 / (symbol**2 + penalty).sqrt()
-    white = band.like.new_zeros(band.grid.dim, *band.nodes, requires_grad=True)
 
-    def momentum() -> Tensor:
+    def momentum(white: Tensor) -> Tensor:
         return separable.apply(separable.transposed(band.fourier), white * gain) / peak
 
+    def energy(misfit: Misfit, white: Tensor) -> Tensor:
+        return (misfit(band, momentum(white)) + (penalty * (white * gain).square()).sum() / (2 * size)) / unit**2
+
+    white = band.like.new_zeros(band.grid.dim, *band.nodes)
     for misfit in misfits:
-        optimizer = torch.optim.LBFGS(
-            [white], max_iter=ITERATIONS, history_size=12, tolerance_change=2e-6, line_search_fn="strong_wolfe"
-        )
-
-        def closure(misfit: Misfit = misfit) -> Tensor:
-            energy = (misfit(band, momentum()) + (penalty * (white * gain).square()).sum() / (2 * size)) / unit**2
-            white.grad = torch.autograd.grad(energy, white)[0].nan_to_num(0, 0, 0)
-            return energy.detach().nan_to_num(1e6, 1e6)
-
-        optimizer.step(closure)  # type: ignore[no-untyped-call]
-    return momentum().detach()
+        white = minimise(partial(energy, misfit), white, ITERATIONS, 1e-5)
+    return momentum(white)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..dynamics.flow import Model
 from ..dynamics.inputs import whole
 from ..dynamics.moments import MapLaw
 from ..dynamics.response import respond
 from ..errors import InputError
-from ..geometry.arrays import Array, same_kind
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..noise.families import Noise, RadialNoise, as_noise
 from .amplitudes import most_likely
@@ -19,13 +19,14 @@ from .calibration import calibration
 from .design import Freedom, carry
 from .diagnostics import atypicality, explained_variance
 from .fit import Fit, Objective
-from .intervals import Variances, displacement_maps
 from .layout import choose_layout
 from .learning import learn_layout
 from .likelihood import Likelihood
 from .matching import match_moments
-from .observation import observe
+from .observation import Observation, observe
+from .rehearsal import rehearsal
 from .study import Study, read_study
+from .summary import summarise
 
 METHODS, LOSSES, LEARNABLE = ("likelihood", "mean", "variance"), ("ssd", "ncc"), ("centres", "width")
 MAX_PHASES = 8
@@ -34,7 +35,7 @@ LEARNING_HEADROOM = 0.65
 
 
 @torch.inference_mode(False)
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def estimate(
     template: Any,
     images: Any,
@@ -82,19 +83,10 @@ def estimate(
     if method != "likelihood" and (template is None or intervals is not None):
         raise InputError(f"method '{method}' needs one template and no intervals: use 'likelihood'.")
     study = read_study(template, images, momentum, spacing, mask, intervals, kernel or GaussianKernel())
+    study = study if progress is None else replace(study, progress=progress)
     freedom = _freedom(study, bool(anisotropic), whole(phases, "phases", 1, MAX_PHASES))
-    if progress is not None:
-        study = replace(study, progress=progress)
     if noise is not None:
         freedom.check(noise)
-    # `same_kind` looks only at whether this is a tensor.
-    kind = (
-        template
-        if study.template is not None
-        else study.times
-        if (study.baselines or study.images).gives_tensors
-        else None
-    )
 
     reference, drift, chosen = study.template, study.momentum, noise is None and not learn
     if method == "likelihood" or noise is None or drift is None or learn:
@@ -107,22 +99,33 @@ def estimate(
     assert reference is not None
     model = study.model(noise, drift)
     study.progress(0.9)
-    if method != "likelihood":
+    if method == "likelihood":
+        fit = _by_likelihood(study, seen, model, freedom, chosen)
+    else:
         law = MapLaw(respond(model))
-        fitted = match_moments(study, reference, law, freedom, method, loss)
-        return _result(study, noise, fitted, freedom, law, reference, drift, kind)
+        fit = summarise(
+            study, model, reference, match_moments(study, reference, law, freedom, method, loss), freedom, law
+        )
+    study.progress(1.0)
+    return fit
 
-    carried = seen.carried
-    if carried is None or carried.model.noise is not noise or carried.model.momentum is not model.momentum:
+
+def _by_likelihood(study: Study, seen: Observation, model: Model, freedom: Freedom, chosen: bool) -> Fit:
+    carried, basis = seen.carried, seen.view.basis
+    if carried is None or carried.model.noise is not model.noise or carried.model.momentum is not model.momentum:
         carried = carry(model, basis, study.times)
     likelihood = Likelihood(seen.groups, carried.design(freedom))
     fitted, parameters = most_likely(likelihood, study.grid, study.time)
-    factors = calibration(likelihood, parameters, basis, study.time) if chosen else torch.ones_like(fitted.values)
     free = torch.nn.functional.pad(fitted.constrained, (0, 2), value=True)
+    explained = explained_variance(seen, likelihood, parameters, free)
+    if chosen:
+        factors = calibration(likelihood, parameters, basis, study.time)
+    else:
+        factors = rehearsal(study, model, seen.template, fitted, freedom, explained)
     return replace(
-        _result(study, noise, fitted.scaled(factors), freedom, MapLaw(carried.response), reference, drift, kind),
-        explained_variance=explained_variance(seen, likelihood, parameters, free),
-        atypicality=same_kind(atypicality(likelihood, parameters, len(study.images)).to(reference), kind),
+        summarise(study, model, seen.template, fitted.scaled(factors), freedom, MapLaw(carried.response)),
+        explained_variance=explained,
+        atypicality=study.out(atypicality(likelihood, parameters, len(study.images))),
         negative_log_likelihood=Objective(likelihood, parameters, factors),
     )
 
@@ -141,38 +144,3 @@ def _freedom(study: Study, anisotropic: bool, phases: int) -> Freedom:
             f"phases={phases} needs intervals of different lengths, ending in each of the {phases} phases."
         )
     return freedom
-
-
-def _result(
-    study: Study,
-    noise: Noise,
-    fitted: Variances,
-    freedom: Freedom,
-    law: MapLaw,
-    template: Tensor,
-    momentum: Tensor | None,
-    kind: object,
-) -> Fit:
-    def each(values: Tensor) -> Array:
-        return same_kind(freedom.shaped(values), kind)
-
-    errors, limits = fitted.amplitude_errors()
-    covariance, deviation, deviation_limits = displacement_maps(law, fitted, freedom, study.time)
-    amplitudes = each(fitted.values.sqrt().to(template))
-    study.progress(1.0)
-    return Fit(
-        noise=replace(noise, amplitudes=amplitudes, duration=freedom.duration if freedom.phases > 1 else 1.0),  # type: ignore[type-var]
-        standard_errors=each(errors.to(template)),
-        amplitude_intervals=same_kind(
-            torch.stack([freedom.shaped(x) for x in limits.T.contiguous()], -1).to(template), kind
-        ),
-        constrained=each(fitted.constrained),
-        displacement_covariance=same_kind(covariance, kind),
-        displacement_sd=same_kind(deviation, kind),
-        displacement_sd_interval=same_kind(deviation_limits, kind),
-        momentum=same_kind(template.new_zeros(study.grid.dim, *template.shape) if momentum is None else momentum, kind),
-        template=same_kind(template, kind),
-        grid=study.grid,
-        count=len(study.images),
-        law=law,
-    )

@@ -29,6 +29,11 @@ class Evidence:
     projection: Float[Tensor, "r k"]
     strengths: Float[Tensor, " r"]
 
+    @property
+    def evenness(self) -> Float[Tensor, " r"]:
+        """Factors for the readings under which all well-determined directions count alike, as lengths."""
+        return (self.strengths + self.strengths.median()).rsqrt()
+
     def subset(self, chosen: set[int]) -> "Evidence":
         rows = [row for row, subject in enumerate(self.subjects) if subject in chosen]
         return replace(self, subjects=[self.subjects[row] for row in rows], readings=self.readings[rows])
@@ -52,9 +57,10 @@ def weigh(
     `information` is the Hessian `[k, k]` of the negative log likelihood. `moves` are the most probable coefficients
     `[n, k]`, and `pulls` the gradients of the negative log prior there.
     """
-    strengths, directions = torch.linalg.eigh(information)
+    strengths, directions = (x.double() for x in torch.linalg.eigh(information.float()))
     signal = strengths * prior.variance_along(directions)
     kept = (signal > FAINTEST_SIGNAL) | (signal > FAINTEST_SHARE * signal.max())
+    kept &= strengths > 1e-6 * strengths.max()
     strengths, directions = strengths[kept], directions[:, kept]
     root = strengths.sqrt()
     readings = moves @ directions * root + pulls @ directions / root

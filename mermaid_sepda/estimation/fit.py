@@ -19,7 +19,7 @@ class Objective:
     likelihood: Likelihood
     best: Tensor
     factors: Tensor | float = 1.0
-    """What the most likely variances were multiplied by, for a chosen layout."""
+    """What the most likely variances were multiplied by, to calibrate them or to correct their bias."""
 
     def __call__(self, amplitudes: Tensor) -> Tensor:
         """Differentiable in `amplitudes`, which are shaped like the fit's. The nuisance terms stay as fitted."""

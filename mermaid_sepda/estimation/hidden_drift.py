@@ -33,8 +33,7 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
     count, length = model.noise.count(grid.dim), float(model.noise.lengths(grid).min())
     if SUBJECTS_PER_FIELD * count * grid.dim > min(group.readings.shape):
         return None
-    # Well-determined directions all count alike, as lengths.
-    scale = (group.strengths + group.strengths.median()).rsqrt()
+    scale = group.evenness
     readings = torch.linalg.qr(group.readings * scale, mode="r")[1].T
     readings = readings / readings.norm()
 
@@ -42,7 +41,7 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
         fields = group.project(columns.T) * scale[:, None]
         overlap, matched = fields.T @ fields, fields.T @ readings
         ridge = torch.diag(1e-6 * overlap.diagonal().max().detach().expand(len(overlap)))
-        return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()  # type: ignore[no-any-return]
+        return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()
 
     before = unexplained(still_columns(model.noise, basis).flatten(0, 1))
     if before > CLOSE_FIT:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from ..dynamics.flow import Model
 from ..noise.families import RadialNoise
 from .basis import Basis
+from .descent import minimise
 from .design import Design, Freedom, carry, still_columns
 from .evidence import Evidence
 from .likelihood import Likelihood
@@ -19,8 +19,10 @@ ROUNDS = 5
 ITERATIONS = 80
 SAME_PLACE = 0.7
 """In widths: closer profiles of a like width are one profile."""
-MINOR_SHARE = 0.03
-"""A profile with less of the variance at its own centre only mends the others' errors."""
+MINOR_SHARE = 0.05
+"""A profile with less of the variance around it only mends the others' errors."""
+UNSEEN_SHARE = 0.004
+"""Of the most visible profile's variance, as the images show it."""
 
 
 def learn_layout(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Collection[str]) -> RadialNoise:
@@ -47,7 +49,7 @@ def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Coll
     design = carry(model, basis).design(freedom)
     carried = design.stacked - still_columns(noise, basis)
     likelihood = Likelihood(groups, design)
-    start, _ = likelihood.maximise(tolerance=1.0)
+    start, _ = likelihood.maximise(tolerance=0.05)
     typical, roughness = start[:-2].mean().clamp_min(1e-12), likelihood.first_guess()[-2]
     width, centres = (torch.as_tensor(x, dtype=start.dtype, device=start.device) for x in (noise.width, noise.centres))
     unit = float(width.mean())
@@ -59,29 +61,27 @@ def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Coll
         )
         return layout, torch.cat([typical * amplitudes.square(), nuisance.exp()])
 
-    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        x = torch.from_numpy(values).to(start).requires_grad_()
+    def objective(x: Tensor) -> Tensor:
         layout, parameters = unpack(x)
         moved = Design(freedom, design.horizons, carried + still_columns(layout, basis))
-        value = Likelihood(groups, moved)(parameters) / likelihood.count
-        return value.item(), torch.autograd.grad(value, x)[0].cpu().numpy()
+        return Likelihood(groups, moved)(parameters) / likelihood.count
 
     low, high = np.array(basis.bounds).T
     shifts = (
         np.stack([np.minimum(low - noise.centres, 0), np.maximum(high - noise.centres, 0)], -1).reshape(-1, 2) / unit
     )
     lengths = np.atleast_1d(noise.width) * noise.GAUSSIAN_WIDTH
-    growth = np.log(np.stack([np.minimum(0.8 * basis.pitch / lengths, 1), np.maximum(1 / lengths, 1)], -1))
+    growth = np.log(np.stack([np.minimum(basis.pitch / lengths, 1), np.maximum(1 / lengths, 1)], -1))
     nuisance = torch.stack([torch.maximum(start[-2], roughness), start[-1] + 0.1]).log().tolist()
     bounds = [*shifts * ("centres" in learn), *growth * ("width" in learn), *[(0, None)] * len(centres)]
     first = np.concatenate([np.zeros(len(shifts) + len(growth)), (start[:-2] / typical + 0.01).sqrt().cpu(), nuisance])
     bounds += [(float(roughness.log()), nuisance[0] + 10), (-10, nuisance[1] + 10)]
-    best = minimize(
-        objective, first, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": ITERATIONS, "ftol": 1e-6}
-    )
-    layout, parameters = unpack(torch.from_numpy(best.x).to(start))
-    found = (x.cpu().numpy() for x in (layout.centres, layout.width, parameters[:-2].sqrt()))
-    return type(noise)(*found)
+    layout, parameters = unpack(minimise(objective, torch.from_numpy(first).to(start), ITERATIONS, 1e-6, bounds))
+    fields = Likelihood(groups, Design(freedom, design.horizons, carried + still_columns(layout, basis))).fields
+    pairs = zip(likelihood.groups, fields, strict=True)
+    seen = parameters[:-2] * torch.stack([g.evenness.square() @ f.square().sum(2) for g, f in pairs]).sum(0)
+    amplitudes = parameters[:-2].sqrt() * (seen >= UNSEEN_SHARE * seen.max())
+    return type(noise)(layout.centres.cpu().numpy(), layout.width.cpu().numpy(), amplitudes.cpu().numpy())
 
 
 def _tidied(noise: RadialNoise) -> RadialNoise:
@@ -101,7 +101,7 @@ def _tidied(noise: RadialNoise) -> RadialNoise:
             kept.append(int(i))
     kept.sort()
     centres, widths, variances = centres[kept], widths[kept], variances[kept]
-    squared = np.linalg.norm(centres[:, None] - centres, axis=2) ** 2 / widths**2
+    squared = np.linalg.norm(centres[:, None] - centres, axis=2) ** 2 / (3 * widths) ** 2
     local = noise.bump(torch.from_numpy(squared)).numpy() ** 2 * variances
-    used = (local.diagonal() >= MINOR_SHARE * local.sum(1)) & (variances >= MINOR_SHARE / 10 * variances.max())
+    used = (local.diagonal() >= MINOR_SHARE * local.max(1)) & (variances > 1e-6 * variances.max())
     return type(noise)(centres[used], widths[used] if np.ndim(noise.width) else noise.width)

@@ -24,7 +24,8 @@ from .design import Design
 from .evidence import Evidence
 
 ITERATIONS = 100
-TOLERANCE = 0.02
+TOLERANCE = 0.002
+"""The fall in the negative log likelihood that may be left, for each parameter."""
 LEAST_NOISE = 0.25
 
 
@@ -141,7 +142,7 @@ class Likelihood:
             gradient = slope.gradients.sum(0)
             step = torch.zeros_like(point)
             step[free] = bounded_step(slope.information[free][:, free], gradient[free], point[free])
-            if -(gradient @ step) < tolerance:
+            if -(gradient @ step) < tolerance * len(point):
                 return point, slope
             for length in (1.0, 0.7, 0.4, 0.2, 0.05, 0.01, 1e-3):
                 trial = (point + length * step).clamp_min(0)

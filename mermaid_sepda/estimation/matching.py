@@ -52,7 +52,7 @@ def match_moments(study: Study, template: Tensor, law: MapLaw, freedom: Freedom,
         table = freedom.table(variances).expand(-1, -1, grid.dim).to(template)
         law_of_map = [law.mean_map(table).requires_grad_(), law.covariance(table).requires_grad_()]
         order = order or quadrature_order(grid, law_of_map[1])
-        image = image_moments(spline, grid, *law_of_map, order)[method == "variance"]
+        image = image_moments(spline, grid, law_of_map[0], law_of_map[1], order)[method == "variance"]
 
         def jacobian() -> Tensor:
             # A voxel depends only on its own mean and covariance, so the gradient of the sum holds all derivatives.

@@ -18,8 +18,8 @@ STRUCTURE_SHARE = 0.08
 MARGIN = 0.04
 KNOTS_PER_WIDTH = 1.6
 LEAST_VOXELS_PER_KNOT = 1.5
-USUAL_KNOTS = {2: 620, 3: 1100}
-MOST_KNOTS = {2: 4000, 3: 4500}
+USUAL_KNOTS = {2: 620, 3: 900}
+MOST_KNOTS = {2: 4000, 3: 3000}
 POINTS_PER_KNOT = {2: 3.0, 3: 2.3}
 COARSEST_POINTS = {2: 14, 3: 9}
 
@@ -66,7 +66,7 @@ def choose_basis(grid: Grid, box: Box, length: float | None, like: Tensor, coars
             pitch *= 1.02
         return Basis(grid, box, knots(pitch * coarseness), like)
     pitch = min(coarseness * length / KNOTS_PER_WIDTH, sides.max() / 8)
-    while math.prod(knots(pitch)) > USUAL_KNOTS[grid.dim] and pitch < 0.85 * length:
+    while math.prod(knots(pitch)) > USUAL_KNOTS[grid.dim] and pitch < length:
         pitch *= 1.02
     while math.prod(knots(pitch)) > MOST_KNOTS[grid.dim]:
         pitch *= 1.02

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..dynamics.flow import Model
 from ..dynamics.inputs import as_momentum, drift_of
 from ..errors import InputError
-from ..geometry.arrays import as_image, as_mask, as_tensor
+from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..noise.families import Noise, SinusoidalNoise
@@ -31,12 +31,18 @@ class Study:
     baselines: Cohort | None
     momentum: Tensor | None
     mask: Tensor | None
+    tensors: bool
     progress: Callable[[float], object] = lambda done: None
 
     @property
     def time(self) -> float:
         """The mean interval."""
         return float(self.times.mean())
+
+    def out(self, result: Tensor) -> Array:
+        """A result in the images' precision, as a tensor if the template, or else the images, came as tensors."""
+        result = result.to(self.images.like) if result.is_floating_point() else result
+        return same_kind(result, result if self.tensors else None)
 
     def model(self, noise: Noise, momentum: Tensor | None) -> Model:
         return Model(self.grid, self.kernel, noise, drift_of(momentum), self.images.like, self.time)
@@ -49,7 +55,7 @@ class Study:
 def read_study(
     template: Any, images: Any, momentum: Any, spacing: Any, mask: Any, intervals: Any, kernel: Kernel
 ) -> Study:
-    baselines, like = None, None
+    baselines, like, tensors = None, None, isinstance(template, Tensor)
     if intervals is not None:
         if template is None:
             raise InputError("With intervals, template must hold the subjects' baselines, one for each image.")
@@ -70,8 +76,17 @@ def read_study(
             raise InputError(
                 f"intervals must be positive, but intervals[{int(times.argmin())}] is {float(times.min())}."
             )
+    tensors = tensors if template is not None else (baselines or cohort).gives_tensors
     momentum = as_momentum(momentum, grid, like)
     inside = None if mask is None else as_mask(mask, like, like.shape)
     return Study(
-        grid, kernel, cohort, times, template, baselines, None if momentum is None else momentum.detach(), inside
+        grid,
+        kernel,
+        cohort,
+        times,
+        template,
+        baselines,
+        None if momentum is None else momentum.detach(),
+        inside,
+        tensors,
     )

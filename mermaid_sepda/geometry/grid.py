@@ -70,7 +70,7 @@ class Grid:
     @property
     def axes(self) -> list[NDArray[np.float64]]:
         """The voxel positions along each axis."""
-        return [np.arange(n) * h for n, h in zip(self.shape, self.step, strict=True)]
+        return [np.arange(n, dtype=np.float64) * h for n, h in zip(self.shape, self.step, strict=True)]
 
     def cells(self, counts: Sequence[int]) -> list[NDArray[np.float64]]:
         """The centres of `counts` equal cells that tile the image; the voxels themselves if `counts` is the shape."""

@@ -112,7 +112,7 @@ class RadialNoise(Noise):
         width = as_tensor(self.width, "width", _DOUBLE).detach().expand(self.count(grid.dim)).numpy()
         centres = as_tensor(self.centres, "centres", _DOUBLE).detach().numpy()
         outside = np.linalg.norm(centres - centres.clip(0, grid.extent), axis=1)
-        if (outside > 4 * width).all() or width.min() > 10:
+        if (outside > 4 * width).all() or (outside > 2).all():
             raise InputError("The noise's centres and width must be in units where the image's longest side is 1.")
         return np.asarray(width * self.GAUSSIAN_WIDTH)
 
@@ -148,7 +148,7 @@ class BSplineNoise(RadialNoise):
 
 @dataclass(frozen=True, eq=False)
 class SinusoidalNoise(Noise):
-    """Products of sin(k pi x / side), k = 1 to `order`: order^d profiles that vanish on the border, first axis slowest."""
+    """Products of sin(k pi x / side), k = 1 to `order`: order^d profiles, zero on the border, first axis slowest."""
 
     order: int
     amplitudes: Any = None
