@@ -14,6 +14,7 @@ from ..dynamics.response import respond
 from ..errors import InputError
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..noise.families import Noise, RadialNoise, as_noise
+from ..parallel import Client
 from .amplitudes import most_likely
 from .calibration import calibration
 from .design import Freedom, carry
@@ -52,6 +53,7 @@ def estimate(
     anisotropic: bool = False,
     phases: int = 1,
     progress: Callable[[float], object] | None = None,
+    client: Client | None = None,
 ) -> Fit:
     """Finds where, and by how much, `images` are randomly deformed from `template`.
 
@@ -71,6 +73,7 @@ def estimate(
         anisotropic: Fit an amplitude for each axis.
         phases: Fit amplitudes for this many equal parts of the longest interval.
         progress: Called now and then with the share of the work that is done.
+        client: A Dask client, or any executor, to register the subjects on.
     """
     learn = {learn} if isinstance(learn, str) else set(learn)
     for name, values, choices in (("method", {method}, METHODS), ("loss", {loss}, LOSSES), ("learn", learn, LEARNABLE)):
@@ -83,7 +86,7 @@ def estimate(
     if method != "likelihood" and (template is None or intervals is not None):
         raise InputError(f"method '{method}' needs one template and no intervals: use 'likelihood'.")
     study = read_study(template, images, momentum, spacing, mask, intervals, kernel or GaussianKernel())
-    study = study if progress is None else replace(study, progress=progress)
+    study = replace(study, progress=progress or study.progress, client=client)
     freedom = _freedom(study, bool(anisotropic), whole(phases, "phases", 1, MAX_PHASES))
     if noise is not None:
         freedom.check(noise)
@@ -125,6 +128,7 @@ def _by_likelihood(study: Study, seen: Observation, model: Model, freedom: Freed
     return replace(
         summarise(study, model, seen.template, fitted.scaled(factors), freedom, MapLaw(carried.response)),
         explained_variance=explained,
+        history=tuple(seen.alignment.history),
         atypicality=study.out(atypicality(likelihood, parameters, len(study.images))),
         negative_log_likelihood=Objective(likelihood, parameters, factors),
     )

@@ -49,13 +49,11 @@ def split(groups: Sequence[Evidence]) -> tuple[list[Evidence], list[Evidence]]:
     return [group.subset(everyone - held_out) for group in groups], [group.subset(held_out) for group in groups]
 
 
-def weigh(
-    subjects: list[int], time: float, information: Tensor, prior: Prior, moves: Tensor, pulls: Tensor
-) -> Evidence:
+def weigh(information: Tensor, prior: Prior, moves: Tensor, pulls: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Takes a prior's pull out of the most probable displacements, and keeps the directions that the images show.
 
     `information` is the Hessian `[k, k]` of the negative log likelihood. `moves` are the most probable coefficients
-    `[n, k]`, and `pulls` the gradients of the negative log prior there.
+    `[n, k]`, and `pulls` the gradients of the negative log prior there. Returns the tensors of an `Evidence`.
     """
     strengths, directions = (x.double() for x in torch.linalg.eigh(information.float()))
     signal = strengths * prior.variance_along(directions)
@@ -64,4 +62,4 @@ def weigh(
     strengths, directions = strengths[kept], directions[:, kept]
     root = strengths.sqrt()
     readings = moves @ directions * root + pulls @ directions / root
-    return Evidence(subjects, time, readings, (directions * root).T.float().contiguous(), strengths)
+    return readings, (directions * root).T.float().contiguous(), strengths

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..dynamics.moments import MapLaw
-from ..geometry.arrays import Array
+from ..dynamics.moments import MapLaw, image_moments
+from ..geometry.arrays import Array, same_kind
 from ..geometry.grid import Grid
+from ..geometry.spline import Spline
 from ..noise.families import Noise
 from .likelihood import Likelihood
 
@@ -52,10 +53,23 @@ class Fit:
     grid: Grid
     count: int
     """The number of subjects."""
+    observed_variance: Array | None = None
+    """The cohort's variance image, each subject brought to the template's intensity scale; None with intervals."""
     explained_variance: float | None = None
     """The share of held-out subjects' difference from their reference that the noise fields account for."""
     atypicality: Array | None = None
     """For each subject, its squared deformation over what the model expects: near 1 if typical."""
+    history: tuple[float, ...] = ()
+    """The residual variance, as a share of the images', after each round of registration from coarse to fine."""
     negative_log_likelihood: Objective | None = field(default=None, repr=False)
     law: MapLaw | None = field(default=None, repr=False)
     """The map's mean and covariance as functions of the squared amplitudes."""
+
+    def variance_images(self) -> tuple[Array, Array] | None:
+        """The observed variance image, and the one that the fitted noise predicts by deformation alone."""
+        if self.observed_variance is None or self.law is None:
+            return None
+        template = torch.as_tensor(self.template)
+        variances = self.noise.table(template, self.grid.dim).square()
+        law = self.law.mean_map(variances), self.law.covariance(variances)
+        return self.observed_variance, same_kind(image_moments(Spline(template), self.grid, *law)[1], self.template)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..dynamics.inputs import drift_of
+from ..errors import InputError
 from ..noise.families import Noise
 from .alignment import Alignment
 from .basis import Basis
-from .cohort import Cohort, intensity_level
+from .cohort import Cohort, intensity_levels
 from .design import Carried, carry
 from .drift import Drifter, displacement_misfit, fit_momentum, image_misfits
 from .evidence import Evidence
@@ -67,7 +68,7 @@ def _across_subjects(study: Study, noise: Noise | None, length: float | None, tr
     basis = choose_basis(study.grid, bounding_box(region, study.grid), length, cohort.like)
     views = pyramid(basis, study.mask)
     carried, prior = _prior(study, noise, momentum, basis)
-    alignment = Alignment(cohort, views[-1], reference, study.times, prior)
+    alignment = Alignment(study, views[-1], reference, prior)
     _register(study, alignment, views, PILOT if known else 2 * PILOT, learn_reference=not known)
     (group,) = alignment.evidence(views[-1], lambda done: study.progress(0.4 + 0.35 * done))
     group = replace(group, readings=(group.readings - group.readings.mean(0)) * _lost_mean(cohort))
@@ -101,12 +102,12 @@ def _over_time(study: Study, baselines: Cohort, noise: Noise | None, length: flo
 
     if momentum is None:
         # The drift changes how noise shows in the images, so a first pass over a few subjects finds it roughly.
-        first = Alignment(study.images, view, baselines.standardised, study.times, Prior(basis, None))
+        first = Alignment(study, view, baselines.standardised, Prior(basis, None))
         _register(study, first, views, PILOT, everyone=False, rounds=2)
         momentum = explain(first.drift, 0.0)
     carried, prior = _prior(study, noise, momentum, basis)
     references = baselines.standardised if drift_of(momentum) is None else DriftedBaselines(study, baselines, momentum)
-    alignment = Alignment(study.images, view, references, study.times, prior)
+    alignment = Alignment(study, view, references, prior)
     _register(study, alignment, views, PILOT // 2)
     groups = alignment.evidence(view, lambda done: study.progress(0.4 + 0.35 * done))
     rest, lost = common_drift(groups, prior, study.time), _lost_mean(study.images)
@@ -148,14 +149,16 @@ def _register(
                 sharpen(alignment, view.basis, chosen)
             if done and alignment.noise.level > SETTLED * before:
                 break
-        if view is not views[-1] or learn_reference:
+        if others and (view is not views[-1] or learn_reference):
             alignment.sweep(view, others, slack=10)
     if learn_reference and others:
         sharpen(alignment, views[-1].basis, range(count))
 
 
 def _standardised(image: Tensor, study: Study) -> Tensor:
-    mean, deviation = intensity_level(image, None if study.mask is None else study.mask > 0, "template")
+    mean, deviation = intensity_levels(image[None], study.images.inside)[0]
+    if not deviation > 0:
+        raise InputError("template is constant inside the mask, so it shows no deformation.")
     return (image - mean) / deviation
 
 

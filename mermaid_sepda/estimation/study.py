@@ -14,6 +14,7 @@ from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..noise.families import Noise, SinusoidalNoise
+from ..parallel import Client
 from .cohort import Cohort
 
 LEAST_IMAGES = 3
@@ -33,6 +34,7 @@ class Study:
     mask: Tensor | None
     tensors: bool
     progress: Callable[[float], object] = lambda done: None
+    client: Client | None = None
 
     @property
     def time(self) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..dynamics.flow import Model
 from ..dynamics.moments import MapLaw
+from .cohort import intensity_levels
 from .design import Freedom
 from .fit import Fit
 from .intervals import Variances, displacement_maps
@@ -16,6 +17,7 @@ from .study import Study
 def summarise(study: Study, model: Model, template: Tensor, fitted: Variances, freedom: Freedom, law: MapLaw) -> Fit:
     errors, limits = fitted.amplitude_errors()
     covariance, deviation, deviation_limits = displacement_maps(law, fitted, freedom, study.time)
+    contrast = intensity_levels(template[None], study.images.inside)[0, 1]
     fields = {
         "amplitudes": study.out(freedom.shaped(fitted.values.sqrt())),
         "duration": freedom.duration if freedom.phases > 1 else 1.0,
@@ -34,5 +36,6 @@ def summarise(study: Study, model: Model, template: Tensor, fitted: Variances, f
         template=study.out(template),
         grid=study.grid,
         count=len(study.images),
+        observed_variance=None if study.baselines else study.out(study.images.variance * contrast**2),
         law=law,
     )

@@ -130,7 +130,7 @@ class SamplingSettings(Section):
 
     count: int = Field(32, ge=1, le=100_000, description="the number of paths")
     seed: int = Field(0, ge=0, description="path i depends on this and on i alone")
-    steps: int = Field(16, ge=1, le=4096, description="Wiener increments along each path")
+    steps: int = Field(8, ge=1, le=4096, description="Wiener increments along each path")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,58 @@
+"""Runs batches of work side by side: on a cluster's client, or else on this machine's threads."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+MOST_THREADS = 4
+"""More than this would wait on the interpreter lock, so further cores go to torch's own threads within each."""
+CLUSTER_BACKLOG = 32
+
+
+class Client(Protocol):
+    """Such as a Dask client, or an executor of `concurrent.futures`."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> Any: ...
+
+
+def in_order(
+    function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], count: int, like: Tensor, client: Client | None = None
+) -> Iterator[T]:
+    """The results of `count` tasks, each the arguments of a pure `function`. Only a few are held at a time."""
+    cores = torch.get_num_threads()
+    threads = min(cores, count, MOST_THREADS) if like.is_cpu else 1
+    if client is not None:
+        yield from _submitted(client, function, tasks, CLUSTER_BACKLOG)
+    elif threads < 2:
+        yield from starmap(function, tasks)
+    else:
+        # Whole batches in threads of their own scale better than torch splitting each small operation.
+        def prepare(recording: bool) -> None:
+            torch.set_num_threads(cores // threads)
+            torch.set_grad_enabled(recording)
+
+        try:
+            torch.set_num_threads(cores // threads)
+            with ThreadPoolExecutor(threads, initializer=prepare, initargs=(torch.is_grad_enabled(),)) as pool:
+                yield from _submitted(pool, function, tasks, threads + 1)
+        finally:
+            torch.set_num_threads(cores)
+
+
+def _submitted(
+    client: Client, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], backlog: int
+) -> Iterator[T]:
+    pending: deque[Any] = deque()
+    for task in tasks:
+        pending.append(client.submit(function, *task))
+        if len(pending) > backlog:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
