@@ -13,30 +13,27 @@ from ..geometry.grid import Grid, mesh
 from ..geometry.jacobian import jacobian_determinant
 from ..geometry.kernel import Kernel
 from . import affine
-from .contrast import transfer
+from .contrast import in_contrast_of
 from .deformation import Deformation, band_for, transform
 from .energy import Energy, State
 from .evidence import Information, NoiseLevel, likeliest_prior, noise_level
 from .pair import Pair, Residual
 from .prior import Modes, Prior
-from .reading import nearest
 from .solvers import SOLVERS, minimise
 
-FIRST_PRIOR_SD = 0.02  # units
-STAGES = ((32, 0.6), (64, 0.75))
-FIRST_EXPONENT, FINE_EXPONENT = 2.0, 1.6
-COARSE_ROUNDS = 3
-QUIETER = 2
-COARSE = 0.001  # cells to a unit, and the share of the band's radius
-REACH = 10.0
-ROUNDS = 12
-CONTRAST_SAMPLE, CONTRAST_LEAST = 50_000, 200
-USUAL_ITERATIONS = 40
-SETTLED = 0.05  # change in the number of unknowns that the images decide
+STAGES = (32, 0.6), (64, 0.75)  # cells along the longest side, and the share of the band's radius
+FIRST_SD, FIRST_STRAIN = 0.03, 0.18  # of the coarse stages' prior: in units, and along each axis
+FIRST_EXPONENT = 2.0  # A smooth prior leads the coarse stages past local minima.
+FINE_EXPONENT = 1.8  # The estimate of the prior stalls less when it starts on the rough side.
+COARSE_ROUNDS, ROUNDS, REFINEMENTS = 3, 12, 2
+CHEAP_MODES, WORTH_NARROWING = 600, 0.75  # A wide band is cut to what the fitted prior needs.
+REACH = 10.0  # the most that a variance changes between two solves
+SETTLED = 0.05  # a relative change in the number of unknowns that the images decide
 LOOSE, TIGHT = 0.005, 0.001  # nats for each of those unknowns
-BARRIER_LENGTH = 0.05  # units
+BARRIER_LENGTH = 0.05  # A unit of excess costs as much as a misalignment by this length.
 LEAST_DETERMINANT = 0.21
 AGREEMENT = 0.02  # voxels, rms
+USUAL_ITERATIONS = 40
 
 
 @dataclass(frozen=True)
@@ -57,15 +54,14 @@ class Continuation:
     def __init__(self, grid: Grid, kernel: Kernel, images: tuple[Tensor, Tensor, Tensor], options: Options) -> None:
         self.grid, self.options = grid, options
         self.source, self.target, self.mask = images
-        self.remapped: Tensor | None = None  # the source in the target's contrast, if they differ
         self.history: list[float] = []
         modes, like = Modes(grid, kernel), images[0]
-        alpha = float(Prior(modes, 1.0, FIRST_EXPONENT).variances.sum()) / FIRST_PRIOR_SD**2
-        self.prior = Prior(modes, alpha, FIRST_EXPONENT, options.affine)
+        first = Prior(modes, 1.0, FIRST_EXPONENT, options.affine)
+        self.prior = first.scaled_to(FIRST_SD, FIRST_STRAIN * grid.dim**0.5)
         self.deformation = Deformation(modes, 0, band_for(modes, 0, like), affine.identity(grid.dim, like))
         self.unknowns = like.new_zeros(grid.dim, grid.dim + 1)
         self.shot = like.new_zeros(grid.dim, *self.deformation.band.nodes)  # the shooting's displacement, on any cells
-        self.barrier = 1.0
+        self.barrier, self.squeeze = 1.0, Energy.squeeze
         self.defect: Tensor | None = None
         self.noise: NoiseLevel | None = None
 
@@ -84,6 +80,9 @@ class Continuation:
             self._solve(LOOSE)
             if self._adapt():
                 break
+        needed = max(self.information.needed(self.prior), CHEAP_MODES)
+        if needed < WORTH_NARROWING * self.deformation.count:
+            self._use_modes(int((self.prior.modes.radius <= self.prior.modes.radius[needed - 1]).sum()))
         return self._finish()
 
     def _coarse_stages(self, search: bool) -> None:
@@ -99,12 +98,13 @@ class Continuation:
         for resolution, share in (*STAGES, *finer):
             self._enter(resolution, share)
             for _ in range(COARSE_ROUNDS):
-                self._solve(COARSE)
-                if self._next_noise(self.state.residual).effective > self.energy.noise / QUIETER:
+                self._solve(TIGHT)
+                if self._next_noise(self.state.residual).effective > self.energy.noise / 2:
                     break
 
     def _finish(self) -> str | None:
         """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
+        last_gap, refinements = math.inf, 0
         for _ in range(ROUNDS):
             solved = self._solve(TIGHT)
             gap, least = self._reshoot()
@@ -112,8 +112,14 @@ class Continuation:
                 return None
             if len(self.history) >= self.options.iterations:
                 break
+            if gap > max(AGREEMENT, last_gap / 2) and refinements < REFINEMENTS:
+                self.deformation, refinements = self.deformation.refined(1.3), refinements + 1
+                self._reshoot()
+            elif gap > max(AGREEMENT, last_gap / 2) and self.options.alpha is None:
+                self.prior = replace(self.prior, alpha=3 * self.prior.alpha)
             if least <= LEAST_DETERMINANT:
-                self.barrier *= 10
+                self.barrier, self.squeeze = 3 * self.barrier, min(self.squeeze + 0.05, 0.6)
+            last_gap = gap
         if not least > 0:
             raise ConvergenceError("The map folds: raise alpha or iterations, or check that the images show one scene.")
         if len(self.history) >= self.options.iterations:
@@ -123,14 +129,15 @@ class Continuation:
     def _enter(self, resolution: float, share: float) -> None:
         """Moves to images of another resolution, and to the modes within a share of the band's radius."""
         modes = self.prior.modes
-        if share:
-            self._match_contrast()
-        source = self.source if self.remapped is None else self.remapped
+        source = in_contrast_of(self.source, self.target, self.mask, self.grid, self._points) if share else self.source
         self.pair, self.noise = Pair(self.grid, source, self.target, self.mask, resolution), None
+        self._use_modes(int((modes.radius <= share * modes.radius[-1]).sum()) if share else 0)
+
+    def _use_modes(self, count: int) -> None:
         self.solver = SOLVERS[self.options.solver]()
-        count = int((modes.radius <= share * modes.radius[-1]).sum()) if share else 0
         self.unknowns = torch.nn.functional.pad(self.unknowns, (0, count - self.deformation.count))
-        self.deformation = replace(self.deformation, count=count, band=band_for(modes, count, self.unknowns))
+        band = band_for(self.prior.modes, count, self.unknowns)
+        self.deformation = replace(self.deformation, count=count, band=band)
 
     def _solve(self, nats: float) -> bool:
         self.deformation = self.deformation.with_stable_steps(self.unknowns)
@@ -141,10 +148,13 @@ class Continuation:
         self.noise = self._next_noise(residual)
         pull = float(residual.slopes.square().sum()) / self.noise.effective
         stiffness = self.barrier * pull * BARRIER_LENGTH**2 / math.prod(self.deformation.band.nodes)
-        self.energy = Energy(self.pair, self.deformation, self.prior, self.noise.effective, stiffness, self.defect)
+        self.energy = Energy(
+            self.pair, self.deformation, self.prior, self.noise.effective, stiffness, self.defect, self.squeeze
+        )
         state = self.energy(torch.where(self.energy.sd > 0, self.unknowns / self.energy.sd, 0))
         self.information = Information(self.energy, state)
-        decided = self.information.determined(self.prior.variances[: self.deformation.count]) + 6
+        decided = self.information.determined(self.prior.variances[: self.deformation.count])
+        decided += self.grid.dim * (self.grid.dim + 1)
         left = self.options.iterations - len(self.history)
         self.state, solved = minimise(self.energy, state, self.solver, nats * decided, left, self._report)
         self.unknowns = self.state.z * self.energy.sd
@@ -155,16 +165,6 @@ class Continuation:
         """The map so far, on any cells."""
         positions = mesh(self.grid.cells(cells), self.shot)
         return transform(self.deformation.affine(self.unknowns), positions + resample(self.shot, cells))
-
-    def _match_contrast(self) -> None:
-        """Compares a sample of the target's voxels with the source's voxels that the map takes them to."""
-        stride = math.ceil((self.source.numel() / CONTRAST_SAMPLE) ** (1 / self.grid.dim))
-        cells = tuple(max(1, n // stride) for n in self.grid.shape)
-        here = self.grid.to_index(mesh(self.grid.cells(cells), self.shot))
-        inside = nearest(self.mask, here) > 0
-        if inside.sum() >= CONTRAST_LEAST:
-            seen, wanted = nearest(self.source, self.grid.to_index(self._points(cells))), nearest(self.target, here)
-            self.remapped = transfer(self.source, seen[inside], wanted[inside])
 
     def _next_noise(self, residual: Residual) -> NoiseLevel:
         """The residual's own level. On the voxels a level that the user gave takes over, by steps if it is lower."""
@@ -200,8 +200,7 @@ class Continuation:
         return float(((gaps * edges).sum() / edges.sum().clamp_min(1e-30)).sqrt()), float(least)
 
     def _report(self, state: State) -> None:
-        self.history.append(
-            float(self.pair.difference(state.residual).square().sum() / self.pair.count) / self.pair.variance
-        )
+        left = self.pair.difference(state.residual).square().sum() / self.pair.count
+        self.history.append(float(left) / max(self.pair.variance, 1e-12))
         if self.options.progress:
             self.options.progress(1 - math.exp(-len(self.history) / USUAL_ITERATIONS))

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.shooting import Characteristics, Shooting, stable_steps
+from ..dynamics.shooting import Characteristics, Shooting
 from ..geometry import separable
 from ..geometry.band import Band, resample
 from ..geometry.grid import Grid
@@ -18,6 +18,7 @@ from .prior import Modes
 
 NODES_PER_ROW = 1.2
 FINER = 1.5
+PHASE = 2.8  # radians that the shortest mode may turn in one time step
 
 
 def transform(matrix: Float[Tensor, "... d 1+d"], points: Float[Tensor, "d *cells"]) -> Tensor:
@@ -81,14 +82,20 @@ class Deformation:
 
     def with_stable_steps(self, unknowns: Tensor) -> "Deformation":
         """With as many time steps as these unknowns need, and no fewer than before."""
-        steps = stable_steps(self.band, self.momentum(unknowns))
+        speed = float(self.band.smooth(self.momentum(unknowns)).square().sum(0).max().sqrt())
+        steps = math.ceil(2 * math.pi * self.modes.radius[max(self.count, 1) - 1] * speed / PHASE)
         return self if steps <= self.steps else replace(self, steps=steps)
 
     def characteristics(self, unknowns: Tensor) -> Characteristics:
         """The same geodesic on a finer band, which is what results are made of."""
-        nodes = [min(n, 2 * round(FINER * m / 2)) for m, n in zip(self.band.nodes, self.grid.shape, strict=True)]
-        band = Band(self.grid, nodes, self.modes.kernel, unknowns)
-        return Characteristics(band, resample(self.momentum(unknowns), nodes))
+        band = self.refined(FINER).band
+        return Characteristics(band, resample(self.momentum(unknowns), band.nodes))
+
+    def refined(self, factor: float) -> "Deformation":
+        """The same modes with `factor` times the nodes along each axis, up to the voxels, and of time steps."""
+        nodes = [min(n, 2 * round(factor * m / 2)) for m, n in zip(self.band.nodes, self.grid.shape, strict=True)]
+        band = Band(self.grid, nodes, self.modes.kernel, self.start)
+        return replace(self, band=band, steps=math.ceil(factor * self.steps))
 
     def quadrature(self, cells: tuple[int, ...]) -> tuple[int, ...]:
         """Cells fine enough for products of two fields on the nodes, and no finer than `cells`."""

@@ -2,7 +2,7 @@
 
     |residual|^2 / (2 noise) + |z|^2 / 2 + stiffness / 2 * |excess of the Jacobian determinant|^2
 
-The last term is zero while the determinant stays within `SQUEEZE` and its reciprocal. It keeps the map from folding
+The last term is zero while the determinant stays within `squeeze` and its reciprocal. It keeps the map from folding
 at the few places where it would, so that alpha need not be raised everywhere.
 """
 
@@ -20,12 +20,10 @@ from .deformation import Deformation, transform
 from .pair import Pair, Residual
 from .prior import Prior
 
-SQUEEZE = 0.3
 
-
-def excess(determinant: Tensor) -> Tensor:
-    """How far the determinant, or its reciprocal, is below `SQUEEZE`."""
-    return (SQUEEZE - torch.minimum(determinant, 1 / determinant.clamp_min(1))).relu()
+def excess(determinant: Tensor, squeeze: float) -> Tensor:
+    """How far the determinant, or its reciprocal, is below `squeeze`."""
+    return (squeeze - torch.minimum(determinant, 1 / determinant.clamp_min(1))).relu()
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Energy:
     noise: float
     stiffness: float = 0.0
     defect: Float[Tensor, "d *cells"] | None = None
+    squeeze: float = 0.3
 
     @cached_property
     def sd(self) -> Tensor:
@@ -67,7 +66,7 @@ class Energy:
                 displacement = displacement + self.defect
             points = transform(self.deformation.affine(unknowns), self.pair.positions + displacement)
             determinant = self.determinant(coarse)
-            barrier = excess(determinant).square().sum() * (self.stiffness / 2)
+            barrier = excess(determinant, self.squeeze).square().sum() * (self.stiffness / 2)
         residual = self.pair.residual(points.detach())
         pull = residual.slopes * (self.pair.whitening(residual.values) / self.noise)
         outputs, seeds = ([points, barrier], [pull, torch.ones_like(barrier)]) if barrier > 0 else ([points], [pull])

@@ -18,8 +18,9 @@ QUIETEST = 3e-3  # the least noise, as a share of the target's standard deviatio
 LEAST_PRIOR_SD = 0.5  # voxels
 LAG_WINDOW = 0.1  # units
 PATCHES = 12  # along the longest side
-EXPONENTS = np.linspace(1, 2.5, 16)
+EXPONENTS = np.linspace(1, 3, 21)
 BINS = 40
+TRACE = 0.01
 WORTH_MOVING = 3.0  # nats
 
 
@@ -76,6 +77,12 @@ class Information:
         """h, `[modes, quantiles of w]`."""
         ratio = variances[:, None] * self.eigenvalues
         return np.asarray(ratio / (1 + ratio))
+
+    def needed(self, prior: Prior) -> int:
+        """How many modes hold all but a trace of the variance that is left at a typical place in the object."""
+        typical = self.eigenvalues[self.eigenvalues >= 1e-2 * self.eigenvalues.mean()]
+        left = prior.variances / (1 + prior.variances * np.median(typical))
+        return 1 + int(np.argmax(left.cumsum() >= (1 - TRACE) * left.sum()))
 
     def determined(self, variances: NDArray[np.float64]) -> float:
         """How many unknowns the images, not the prior, decide."""

@@ -20,7 +20,7 @@ from ..geometry.jacobian import stretch
 from .deformation import transform
 from .energy import Energy, State, excess
 
-BATCH_NODES = 40_000  # Keeps a batch's fields in the processor's cache.
+BATCH_NODES = 70_000
 BATCH_NODES_ACCELERATOR = 4_000_000
 
 
@@ -99,9 +99,10 @@ class Hessian:
     @cached_property
     def _excess_slopes(self) -> Float[Tensor, "d d *nodes"] | None:
         """The derivative of the barrier's excess in each slope of the displacement, unless there is no excess."""
-        if not excess(self.state.determinant).any():
+        if not excess(self.state.determinant, self.energy.squeeze).any():
             return None
         band = self.energy.deformation.band
         with torch.enable_grad():
             slopes = torch.stack(separable.partials(band.spectral, band.restrict(self.state.displacement)))
-            return torch.autograd.grad(excess(stretch(slopes.requires_grad_().unbind())).sum(), slopes)[0]
+            over = excess(stretch(slopes.requires_grad_().unbind()), self.energy.squeeze)
+            return torch.autograd.grad(over.sum(), slopes)[0]

@@ -23,6 +23,7 @@ class Residual:
     warped: Float[Tensor, "*cells"]  # source(map)
     values: Float[Tensor, "*cells"]  # gain * warped + offset - target, whitened
     slopes: Float[Tensor, "d *cells"]  # its derivative in the map, before whitening
+    gain: Tensor
 
 
 def straight_line(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +64,7 @@ class Pair:
         (read,), (slopes,) = self.spline.value_and_gradient(((points - self._origin) / self._step)[None])
         centred = self._centre(read)
         gain = (centred * self._centred_target).sum() / centred.square().sum().clamp_min(1e-6 * self.count)
-        return Residual(read, gain * centred - self._centred_target, slopes * (gain / self._step) * self.weight)
+        return Residual(read, gain * centred - self._centred_target, slopes * (gain / self._step) * self.weight, gain)
 
     def difference(self, residual: Residual) -> Float[Tensor, "*cells"]:
         """The residual as it would be without whitening."""

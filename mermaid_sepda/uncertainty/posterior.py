@@ -13,6 +13,8 @@ from torch import Tensor
 from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.arrays import Array, as_tensor, same_kind
+from ..geometry.jacobian import determinant
+from .agreement import believed
 from .eigensolver import eigenpairs
 from .hessian import Hessian
 from .reading import as_labels, as_points, nearest, read_at
@@ -21,6 +23,7 @@ from .unfolding import unfolded
 from .unresolved import unresolved_fields, unresolved_variance
 from .woodbury import Woodbury
 
+FAR_FROM_MODE = 1.5  # posterior standard deviations
 MAX_LABELS = 1024
 MAX_NUMBERS = 2**32  # in one returned array
 DRAWN_VOXELS = 2**20  # at a time
@@ -41,13 +44,13 @@ class Posterior:
     """A Gaussian over maps, centred on `map`. `covariance` is `[..., d, d]` in physical units, on the target's grid."""
 
     def __init__(self, match: Registration, woodbury: Woodbury, resolved: Tensor, centre: Tensor | None) -> None:
-        self.match, self.grid, self._woodbury = match, match.grid, woodbury
+        self.match, self.grid, self.woodbury = match, match.grid, woodbury
         mode = torch.as_tensor(match.map)
         self._map = mode if centre is None else centre
         self._offset = None if centre is None else centre - mode
         unresolved = unresolved_variance(match.energy, match.state, resolved)
         self._unresolved_sd = unresolved.sqrt()
-        total = resolved.movedim((0, 1), (-2, -1)).contiguous()
+        total = _positive(resolved)
         total.diagonal(dim1=-2, dim2=-1).add_(unresolved[..., None])
         if self._offset is not None:
             offset = self._offset.movedim(0, -1)
@@ -93,14 +96,14 @@ class Posterior:
         return Ellipses(centres, lengths, directions, matrices, level)
 
     def _draws(self, count: int, seed: int | None) -> Iterator[Tensor]:
-        generator, hessian, like = seeded(seed), self._woodbury.hessian, self._map
+        generator, hessian, like = seeded(seed), self.woodbury.hessian, self._map
         shape = self.grid.dim, *self.match.energy.deformation.band.nodes
         batch = max(1, DRAWN_VOXELS // like[0].numel())
         for done in range(0, count, batch):
             sizes = [hessian.size, math.prod(shape), 1]
             normals = [torch.randn(sum(sizes), generator=generator) for _ in range(min(batch, count - done))]
             white, fine, share = torch.stack(normals).to(like).split(sizes, 1)
-            fields = torch.cat(list(hessian.fields(self._woodbury.root(white.double()).to(like))))
+            fields = torch.cat(list(hessian.fields(self.woodbury.root(white.double()).to(like))))
             changes = separable.apply(hessian.to_pair, fields)
             changes.addcmul_(unresolved_fields(self.match.energy, fine.view(-1, *shape)), self._unresolved_sd)
             if self._offset is not None:
@@ -114,7 +117,7 @@ class Posterior:
 def posterior(
     match: Registration,
     *,
-    tolerance: float = 0.1,
+    tolerance: float = 0.3,
     seed: int = 0,
     around: Array | None = None,
     progress: Callable[[float], None] | None = None,
@@ -132,7 +135,8 @@ def posterior(
         raise InputError(f"tolerance must be a positive number, not {tolerance!r}.")
     like, report = match.state.z, progress or (lambda _: None)
     centre = None if around is None else as_tensor(around, "around", like, match.map.shape).detach()
-    generator, hessian, used = seeded(seed), Hessian(match.energy, match.state), 0
+    state = believed(match.energy, match.state) if match.options.noise_sd is None else match.state
+    generator, hessian, used = seeded(seed), Hessian(match.energy, state), 0
 
     def product(rows: Tensor) -> Tensor:
         nonlocal used
@@ -142,8 +146,24 @@ def posterior(
 
     scale = match.energy.sd.expand_as(like).flatten()
     woodbury = Woodbury(hessian, *eigenpairs(product, scale, tolerance, generator))
+    if match.options.alpha is None:
+        woodbury = woodbury.calibrated()
+    elif woodbury.distance_to_mode() > FAR_FROM_MODE:
+        raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
     coarse = woodbury.covariance(generator, lambda share: report(0.7 + 0.3 * share))
     return Posterior(match, woodbury, separable.apply(hessian.to_pair, coarse.to(like)), centre)
+
+
+def _positive(resolved: Tensor) -> Tensor:
+    """As `[..., d, d]`, mended where interpolating a steep covariance from the cells overshot below zero."""
+    minors = [
+        determinant([row[:size].unbind() for row in resolved[:size] / resolved[0, 0].abs()])
+        for size in range(1, len(resolved) + 1)
+    ]
+    broken, total = ~(torch.stack(minors) > 0).all(0), resolved.movedim((0, 1), (-2, -1)).contiguous()
+    values, vectors = torch.linalg.eigh(total[broken])
+    total[broken] = (vectors * values.abs()[:, None]) @ vectors.mT
+    return total
 
 
 def seeded(seed: int | None) -> torch.Generator:

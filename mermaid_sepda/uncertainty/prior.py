@@ -6,7 +6,7 @@ table divided by its prior standard deviations, which makes the prior a unit Gau
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..geometry.kernel import Kernel
 
 NEGLIGIBLE_SYMBOL = 2e-5  # of the kernel's largest eigenvalue
 MAX_MODES = {2: 1600, 3: 4000}
-SHORTEST_WAVE = 2.6  # voxels
+SHORTEST_WAVE = 4  # voxels
 SHIFT_SD, MATRIX_SD = 0.5, 0.15
 
 
@@ -85,10 +85,15 @@ class Prior:
         """Of each mode's coefficient in the initial velocity."""
         return self._spectrum(self.modes.symbol)
 
-    @property
-    def variance_outside(self) -> float:
-        """What the waves outside the band add to each component of the displacement, in squared units."""
-        return max(0.0, float(np.sign(self.modes.outside) @ self._spectrum(self.modes.outside)))
+    def variance_outside(self, count: int) -> float:
+        """What the waves beyond the first `count` modes add to each component of the displacement, in squared units."""
+        symbol = np.append(self.modes.symbol[count:], self.modes.outside)
+        return max(0.0, float(np.sign(symbol) @ self._spectrum(symbol)))  # The signs cancel a sampled kernel's ripples.
+
+    def scaled_to(self, sd: float, strain: float) -> "Prior":
+        """With the least alpha that keeps a velocity's standard deviation, and its gradient's, within these."""
+        slopes = self.variances @ (2 * np.pi * self.modes.radius) ** 2
+        return replace(self, alpha=self.alpha * float(max(self.variances.sum() / sd**2, slopes / strain**2)))
 
     def sd(self, count: int, like: Tensor) -> Float[Tensor, " columns"]:
         """Of each column of the unknowns, up to `count` modes."""

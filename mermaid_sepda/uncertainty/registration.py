@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 
 import torch
@@ -23,6 +23,8 @@ from .energy import Energy, State
 from .pair import straight_line
 from .reading import as_labels, as_points, nearest, read_at
 from .solvers import SOLVERS
+
+LEAST_MASK = 64  # voxels
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +49,7 @@ class Registration:
     grid: Grid
     source: Array
     target: Array
+    options: Options = field(compare=False)
     energy: Energy = field(compare=False)
     state: State = field(compare=False)
 
@@ -87,8 +90,8 @@ def register(
     It minimises |gain * source(map) + offset - target|^2 / (2 noise_sd^2) + alpha / 2 <m, K m> over the initial
     momentum m, the affine part, the gain and the offset, counting the target's voxels where `mask` is not zero.
     `alpha` and `noise_sd` are estimated unless given. `solver` is "lbfgs" or "gauss_newton", and `iterations` bounds
-    its steps over all stages. A `start` matrix, like `Registration.affine`, replaces the search for an affine start, and
-    stays as it is if `affine` is false. A `momentum` to start from replaces the coarse stages too.
+    its steps over all stages. A `start` matrix, like `Registration.affine`, replaces the search for an affine start,
+    and stays as it is if `affine` is false. A `momentum` to start from replaces the coarse stages too.
     """
     moving = as_image(source, "source").detach()
     fixed = as_image(target, "target", moving, moving.shape).detach()
@@ -96,6 +99,8 @@ def register(
     weight = torch.ones_like(fixed) if mask is None else as_mask(mask, fixed, grid.shape)
     push = None if momentum is None else as_tensor(momentum, "momentum", fixed, (grid.dim, *grid.shape)).detach()
     turn = None if start is None else _affine_start(start, fixed)
+    if mask is not None and weight.sum() < min(LEAST_MASK, weight.numel()):
+        raise InputError(f"mask keeps {int(weight.sum())} voxels, but a registration needs {LEAST_MASK}.")
     _check(alpha, noise_sd, solver, iterations)
     moving_mean, moving_sd = _standard(moving, "source")
     fixed_mean, fixed_sd = _standard(fixed[weight > 0], "target")
@@ -134,6 +139,7 @@ def register(
         grid=grid,
         source=same_kind(moving, source),
         target=same_kind(fixed, source),
+        options=replace(options, progress=None),
         energy=fit.energy,
         state=fit.state,
     )

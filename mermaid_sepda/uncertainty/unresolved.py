@@ -5,43 +5,35 @@ the squared residual against the squared gradient, measured around each voxel an
 slope where there are few edges. It is never less than the variance that the prior puts outside the band.
 """
 
-import math
-
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry import separable
-from ..geometry.band import Band
+from .agreement import local_ratio
 from .energy import Energy, State
 
-NEIGHBOURHOOD = 0.04  # units
 POOLING = 0.5
 
 
 def unresolved_variance(energy: Energy, state: State, covariance: Float[Tensor, "d d *grid"]) -> Float[Tensor, "*grid"]:
     """In squared units. `covariance` is the resolved part's, which says how much of the residual the fit absorbed."""
     pair, slopes = energy.pair, state.residual.slopes
-    inside = pair.weight
+    inside, outside = pair.weight, energy.prior.variance_outside(energy.deformation.count)
     absorbed = sum(((row * slopes).sum(0) * slope for row, slope in zip(covariance, slopes, strict=True)), inside * 0)
     squares, edges = state.residual.values.square() + absorbed, slopes.square().sum(0)
     mean_edge, mean_square = edges.sum() / pair.count, squares.sum() / pair.count
     if not mean_edge > 0:
-        return torch.full_like(edges, energy.prior.variance_outside)
+        return torch.full_like(edges, outside)
     # Weights that flatten beyond a typical edge keep the few strongest edges from deciding the slope.
     lever = edges / (edges + edges.square().sum() / edges.sum())
     centred = (lever - lever.sum() / pair.count) * inside
     whole = ((centred * squares).sum() / (centred * edges).sum().clamp_min(1e-3 * (lever * edges).sum())).clamp_min(0)
     flat = (mean_square - whole * mean_edge).clamp_min(0)
 
-    band = _patches(energy)
-    axes = zip(pair.grid.shape, band.axes, pair.grid.step, strict=True)
-    blurs = separable.tensors([separable.gaussian_blur(n, x / h, NEIGHBOURHOOD / h) for n, x, h in axes], edges)
-    excess, weight = separable.apply(blurs, torch.stack([squares - flat, edges]) * lever)
-    pooled = POOLING * weight.square().sum() / weight.sum()
-    local = (excess + pooled * whole) / (weight + pooled)
-    return band.interpolate(local).clamp_min(energy.prior.variance_outside)
+    local = local_ratio(energy, (squares - flat) * lever, edges * lever, whole, POOLING)
+    return local.clamp_min(outside)
 
 
 def unresolved_fields(energy: Energy, normals: Float[Tensor, "n d *nodes"]) -> Float[Tensor, "n d *grid"]:
@@ -51,9 +43,3 @@ def unresolved_fields(energy: Energy, normals: Float[Tensor, "n d *nodes"]) -> F
     blurs = [separable.gaussian_blur(m, (x - nodes[0]) / h, 1.0) for m, x, nodes, h in axes]
     matrices = [blur / np.linalg.norm(blur, axis=1, keepdims=True) for blur in blurs]
     return separable.apply(separable.tensors(matrices, normals), normals)
-
-
-def _patches(energy: Energy) -> Band:
-    grid = energy.pair.grid
-    nodes = [min(n, max(4, math.ceil(1.5 * p / NEIGHBOURHOOD))) for n, p in zip(grid.shape, grid.period, strict=True)]
-    return Band(grid, nodes, energy.deformation.modes.kernel, energy.sd)

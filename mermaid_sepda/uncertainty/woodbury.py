@@ -5,10 +5,13 @@ With H = V^T diag(l) V, the Woodbury identity gives the whitened unknowns the co
     (I + H)^-1 = V^T diag(1 / (1 + l)) V + (I - V^T V),
 
 and the map has J (I + H)^-1 J^T. Both terms are summed as squares, so nothing cancels where the images say most.
+
+If the true deformation has `roughness` times the prior's variance, the error of the fit has the variance
+(roughness + l) / (1 + l)^2 in place of 1 / (1 + l).
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -18,6 +21,8 @@ from .hessian import Hessian
 
 PROBES = 1024
 ROWS = 256
+HALF_DECIDED = 0.2, 5.0
+LEAST_DIRECTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,33 @@ class Woodbury:
     hessian: Hessian
     values: Float[Tensor, " rank"]
     vectors: Float[Tensor, "rank size"]
+    roughness: float = 1.0
+
+    def calibrated(self) -> "Woodbury":
+        """With the likeliest roughness of 1 or more, judged on the directions that the images only half decide."""
+        half = (self.values > HALF_DECIDED[0]) & (self.values < HALF_DECIDED[1])
+        if half.sum() < LEAST_DIRECTIONS:
+            return self
+        values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten().double())[half].square()
+        choices = torch.logspace(0, 1, 41).to(values)[:, None]
+        expected = values * (1 + choices * values) / (1 + values).square()
+        return replace(self, roughness=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
+
+    def distance_to_mode(self) -> float:
+        """How far a Newton step would move the fit, in posterior standard deviations for each decided direction."""
+        step = replace(self, roughness=1.0).root(self.hessian.state.gradient.view(1, -1).double())
+        return float((step.square().sum() / (1 + (self.values / (1 + self.values)).sum())).sqrt())
 
     def root(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
-        """(I + H)^-1/2, which turns white noise into posterior draws."""
-        return self._shrink(rows, 1 - (1 + self.values).rsqrt())
+        """The covariance's square root, which turns white noise into posterior draws."""
+        outside = float(self.roughness**0.5)
+        return outside * rows + (rows @ self.vectors.mT * (self._sd - outside)) @ self.vectors
 
     def covariance(self, generator: torch.Generator, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
         like, dim = self.hessian.state.z, len(self.hessian.cells)
         total = self.values.new_zeros(dim, dim, *self.hessian.cells)
-        done, count = 0, min(self.hessian.size, len(self.values) + PROBES)
+        done, count = 0, min(self.hessian.size, self._leading + PROBES)
         for rows in self._square_root(generator):
             part = torch.zeros_like(total, dtype=like.dtype)
             for fields in self.hessian.fields(rows.to(like)):
@@ -46,16 +68,23 @@ class Woodbury:
         return total
 
     def _square_root(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """Rows whose outer products add up to (I + H)^-1: exactly if that takes no more of them, else on average."""
+        """Rows whose outer products add up to the covariance: exactly if that takes no more of them, else on average."""
         size = self.hessian.size
-        if size <= len(self.values) + PROBES:
+        if size <= self._leading + PROBES:
             yield from map(self.root, torch.eye(size).to(self.values).split(ROWS))
             return
-        for values, vectors in zip(self.values.split(ROWS), self.vectors.split(ROWS), strict=True):
-            yield vectors * (1 + values[:, None]).rsqrt()
+        leading = self.vectors[: self._leading]
+        for sd, vectors in zip(self._sd[: self._leading].split(ROWS), leading.split(ROWS), strict=True):
+            yield vectors * sd[:, None]
         for _ in range(PROBES // ROWS):
             signs = 2 * torch.randint(2, (ROWS, size), generator=generator).to(self.values) - 1
-            yield self._shrink(signs, 1.0) / PROBES**0.5
+            yield self.root(signs - (signs @ leading.mT) @ leading) / PROBES**0.5
 
-    def _shrink(self, rows: Tensor, shares: Tensor | float) -> Tensor:
-        return rows - (rows @ self.vectors.mT * shares) @ self.vectors
+    @property
+    def _leading(self) -> int:
+        """How many directions are worth summing one by one."""
+        return max(1, int((self.values > HALF_DECIDED[0]).sum()))
+
+    @property
+    def _sd(self) -> Tensor:
+        return (self.roughness + self.values).sqrt() / (1 + self.values)

@@ -1,0 +1,71 @@
+"""MNI152 to Colin27 at 2 mm: time and peak memory of registration and covariance, against mermaid's registration.
+
+    python -m benchmarks.registration_volume [--voxel 2] [--mermaid-iterations 1]
+
+mermaid runs in a process of its own for few iterations, a lower bound on its time for the 40 that it needs in 2D.
+"""
+
+import argparse
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+from scipy import ndimage
+
+import mermaid_sepda as sepda
+
+from .cases import data_folder
+from .registration import in_mermaid
+
+
+def volumes(voxel=2.0):
+    """Both brains on Colin27's grid, reduced to `voxel` mm and scaled as mermaid scales images."""
+    from mermaid_sepda.plugin.image_io import Cohort, read_image
+
+    (moving,) = (data_folder() / "mni152").glob("*.nii*")
+    target = read_image(data_folder() / "colin27/ch2.nii.gz")
+    source = Cohort([moving], target).placements[0].image(read_image(moving).data)
+    step = round(voxel)
+    small = [ndimage.gaussian_filter(x, (step - 1) * 0.7)[::step, ::step, ::step] for x in (source, target.data)]
+    return [np.ascontiguousarray(x / np.quantile(x, 0.99), np.float32) for x in small]
+
+
+def peak_gb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def mermaid_run(source, target, iterations):
+    warped, seconds = in_mermaid(source, target, iterations)
+    return seconds, peak_gb(), float(np.square(warped - target).mean())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--voxel", type=int, default=2)
+    parser.add_argument("--mermaid-iterations", type=int, default=1)
+    options = parser.parse_args()
+    source, target = volumes(options.voxel)
+    start = time.perf_counter()
+    match = sepda.register(source, target, options.voxel)
+    middle = time.perf_counter()
+    post = sepda.posterior(match)
+    end = time.perf_counter()
+    brain = target > 0.2
+    print(f"grid {target.shape}; mean squared difference before {np.square(source - target).mean():.5f}")
+    print(f"register   {middle - start:6.1f} s  after {np.square(match.warped - target).mean():.5f}", end="")
+    print(f"  least determinant {match.jacobian.min():.2f}  {match.message}")
+    print(
+        f"posterior  {end - middle:6.1f} s  rank {len(post.eigenvalues)}  median SD {np.median(post.sd[brain]):.2f} mm"
+    )
+    print(f"both       {end - start:6.1f} s  peak memory {peak_gb():.1f} GB", flush=True)
+    if options.mermaid_iterations:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            seconds, peak, left = pool.submit(mermaid_run, source, target, options.mermaid_iterations).result()
+        print(f"mermaid    {seconds:6.1f} s  after {left:.5f}  peak memory {peak:.1f} GB", end="")
+        print(f"  ({options.mermaid_iterations} iterations)")
+
+
+if __name__ == "__main__":
+    main()
