@@ -11,6 +11,7 @@ import torch
 
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.noise.families import BSplineNoise, GaussianNoise, SinusoidalNoise
+from mermaid_sepda.noise.lattices import square_lattice
 
 from .baseline import particle_sampler
 
@@ -70,17 +71,21 @@ def volume():
 
 
 def true_noise(case):
-    """A case of the paper's Table 1, with the layout and amplitudes of the baseline."""
-    from .baseline import paper_method
-
-    amplitudes = paper_method.profiles(case)[1]
+    """A case of the paper's Table 1. A test holds these to the baseline's, which needs mermaid."""
     if case == "sinusoidal":
-        return SinusoidalNoise(4, amplitudes)
-    if case == "bspline_hexagonal":
-        return BSplineNoise(paper_method.hexagonal_centres(), 0.15, 6 * amplitudes)
+        x = np.linspace(0, 1, 128)
+        sines = np.sin(np.pi * np.outer(np.arange(1, 5), x)) * (1 - x) * np.cos(5 * x) * 2 / 127
+        return SinusoidalNoise(4, np.outer(sines @ x, sines @ x**2).ravel())
     if case == "gaussian_square":
-        return GaussianNoise(paper_method.square_centres(), 0.1, amplitudes)
-    return GaussianNoise(paper_method.hexagonal_centres(), 0.008**0.5, amplitudes)
+        centres = square_lattice(0.2, margin=0.2)
+    else:
+        rows = zip(range(-2, 3), (2, 3, 4, 3, 2), strict=True)
+        centres = 0.5 + 0.18 * np.array([(r * 3**0.5 / 2, k - (n - 1) / 2) for r, n in rows for k in range(n)])
+    i = np.arange(1, len(centres) + 1)
+    amplitudes = 0.005 + 0.000625 * (i + 2 * np.sin(i))
+    if case == "bspline_hexagonal":
+        return BSplineNoise(centres, 0.15, 6 * amplitudes / 5)
+    return GaussianNoise(centres, 0.1 if case == "gaussian_square" else 0.008**0.5, amplitudes)
 
 
 def three_gaussians():

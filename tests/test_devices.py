@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks.cases import relative_error
-from mermaid_sepda import estimate, moments, simulate
+from mermaid_sepda import GaussianKernel, estimate, moments, simulate
+from mermaid_sepda.dynamics.flow import Flow, Model
 from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.geometry.spline import Spline
 from tests.phantoms import corners, phantom, swirl
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -40,3 +42,26 @@ def test_estimate(change):
     arguments = {"noise": noise, "momentum": momentum} | change
     fits = [estimate(**{"template": template.to(d), "images": images.to(d)} | arguments) for d in ("cuda", "cpu")]
     agree(*[fit.displacement_sd for fit in fits], 0.02)
+
+
+@pytest.mark.parametrize("shape", [(30, 21), (12, 9, 10)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_spline(shape, dtype):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(3, *shape, dtype=dtype, generator=generator)
+    points = 8 + 8 * torch.randn(3, len(shape), 300, dtype=dtype, generator=generator)
+    on_gpu = Spline(images.cuda(), len(shape)).value_and_gradient(points.cuda())
+    torch.testing.assert_close(on_gpu, Spline(images, len(shape)).value_and_gradient(points), check_device=False)
+
+
+def test_the_time_loop_never_waits_for_the_host():
+    image, noise, momentum = scene()
+    flow = Flow(Model(Grid(image.shape), GaussianKernel(), noise, momentum.cuda(), image.cuda()), (24, 24))
+    pushes = torch.full((2, 4, 4, 2), 0.01, device="cuda")
+    expected = flow.displacements(pushes)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = flow.displacements(pushes)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(again, expected)

@@ -32,8 +32,9 @@ class Basis:
         kept = np.flatnonzero(radius <= 1.0)
         self.kept = torch.from_numpy(kept).to(like.device)
         waves = [np.pi * np.arange(m) / (high - low) for m, (low, high) in zip(knots, self.bounds, strict=True)]
-        self.wavenumbers = np.sqrt(reduce(np.add.outer, [k**2 for k in waves])).ravel()[kept]
-        self.samples = [np.linspace(*ends, 2 * m - 1) for m, ends in zip(knots, self.bounds, strict=True)]
+        self.waves = np.stack(np.meshgrid(*waves, indexing="ij")).reshape(grid.dim, -1)[:, kept]
+        self.wavenumbers = np.linalg.norm(self.waves, axis=0)
+        self.samples: Axes = [np.linspace(*ends, 2 * m - 1, dtype=np.float64) for m, ends in zip(knots, self.bounds, strict=True)]
         self.fitters = separable.tensors([np.linalg.pinv(m) for m in self._matrices(self.samples)], like)
 
     def __len__(self) -> int:

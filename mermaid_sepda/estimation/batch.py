@@ -90,7 +90,8 @@ class Problem:
         nuisance = full[k:, k:] + torch.diag(stage.intensity_precision)
         information = full[:k, :k] - full[:k, k:] @ torch.linalg.solve(nuisance, full[k:, :k])
         moves = parameters[:, :k].double()
-        return weigh(information, stage.prior, moves, stage.prior.pull(moves / span - stage.drift))
+        readings, rows, strengths = weigh(information, stage.prior, moves, stage.prior.pull(moves / span - stage.drift))
+        return readings, rows * stage.view.damping, strengths
 
 
 def register_batch(

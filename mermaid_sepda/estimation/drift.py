@@ -91,8 +91,11 @@ def displacement_misfit(view: View, wanted: Float[Tensor, "d *points"], weight: 
     return lambda band, momentum: (weight * (band.read(_shot(band, momentum), view.axes) - wanted).square()).sum() / 2
 
 
-def fit_momentum(model: Model, misfits: Sequence[Misfit]) -> Float[Tensor, "d *grid"]:
-    """The momentum whose geodesic to the model's time minimises each misfit in turn, stiffened until it is sound."""
+def fit_momentum(model: Model, misfits: Sequence[Misfit], soften: bool = False) -> Float[Tensor, "d *grid"]:
+    """The momentum whose geodesic to the model's time minimises each misfit in turn, stiffened until it is sound.
+
+    With `soften`, a less stiff one is taken if it halves the misfit, which it does only where the data are clean.
+    """
     grid = model.grid
     # Odd counts have no Nyquist wave, which could not be carried to the voxels.
     nodes = [
@@ -100,18 +103,27 @@ def fit_momentum(model: Model, misfits: Sequence[Misfit]) -> Float[Tensor, "d *g
         for m, n in zip(kernel_nodes(grid, model.kernel), grid.shape, strict=True)
     ]
     band = Band(grid, nodes, model.kernel, model.like)
-    for stiffness in STIFFNESS * 4.0 ** np.arange(7):
-        momentum = _minimise(band, misfits, float(stiffness))
-        if stretch(separable.partials(band.spectral, _shot(band, momentum))).min() > LEAST_STRETCH:
-            return band.prolong(momentum) / model.time
-    raise ConvergenceError("No drift takes the template to the cohort without folding: align them affinely first.")
+
+    def sound(momentum: Tensor) -> bool:
+        return bool(stretch(separable.partials(band.spectral, _shot(band, momentum))).min() > LEAST_STRETCH)
+
+    for stiffness in (STIFFNESS * 4.0 ** np.arange(7)).tolist():
+        momentum = _minimise(band, misfits, stiffness, band.like.new_zeros(grid.dim, *nodes))
+        if sound(momentum):
+            break
+    else:
+        raise ConvergenceError("No drift takes the template to the cohort without folding: align them affinely first.")
+    if soften:
+        softer = _minimise(band, misfits[-1:], stiffness / 10, momentum)
+        momentum = softer if sound(softer) and misfits[-1](band, softer) < misfits[-1](band, momentum) / 2 else momentum
+    return band.prolong(momentum) / model.time
 
 
 def _shot(band: Band, momentum: Tensor) -> Tensor:
     return Shooting(band, min(24, 1 + stable_steps(band, momentum.detach().nan_to_num())))(momentum)
 
 
-def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> Tensor:
+def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float, start: Tensor) -> Tensor:
     """L-BFGS in variables that whiten K^2 + penalty, which is roughly the Hessian in the momentum."""
     peak = band.symbol.max()
     symbol, unit = band.symbol / peak, min(band.step)
@@ -125,7 +137,7 @@ def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float) -> Tensor
     def energy(misfit: Misfit, white: Tensor) -> Tensor:
         return (misfit(band, momentum(white)) + (penalty * (white * gain).square()).sum() / (2 * size)) / unit**2
 
-    white = band.like.new_zeros(band.grid.dim, *band.nodes)
+    white = separable.apply(band.fourier, start) * peak / gain
     for misfit in misfits:
         white = minimise(partial(energy, misfit), white, ITERATIONS, 1e-5)
     return momentum(white)

@@ -20,7 +20,7 @@ class Evidence:
 
         readings = projection @ a + standard normal noise,
 
-    and the rows of `projection` are orthogonal, with squared lengths `strengths`.
+    and `strengths` are the eigenvalues of the Hessian that belong to the rows of `projection`.
     """
 
     subjects: list[int]

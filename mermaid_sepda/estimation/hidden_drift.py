@@ -17,11 +17,12 @@ from ..geometry.band import Band
 from .basis import Basis
 from .design import relative, still_columns
 from .drift import fit_momentum
-from .evidence import Evidence
+from .evidence import Evidence, split
 
-CLOSE_FIT = 0.06
-"""The share of the deformation that the layout may leave unexplained, for the rest to be read as a drift."""
-NEEDED_FALL = 0.8
+ROUGH_FIT, CLOSE_FIT = 0.15, 0.04
+"""The share of held-out subjects' deformation that the layout may leave unexplained, without and with the drift."""
+NEEDED_FALL, LEAST_FALL = 0.85, 0.002
+"""A spurious drift can mimic a little of the noise's own second-order terms, so a real one must do better."""
 SUBJECTS_PER_FIELD = 1.5
 STEPS = 2
 PUSH = 5e-3
@@ -34,33 +35,33 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
     if SUBJECTS_PER_FIELD * count * grid.dim > min(group.readings.shape):
         return None
     scale = group.evenness
-    readings = torch.linalg.qr(group.readings * scale, mode="r")[1].T
-    readings = readings / readings.norm()
+    roots = [torch.linalg.qr(part.readings * scale, mode="r")[1].T for (part,) in split([group])]
+    training, held_out = (root / root.norm() for root in roots)
 
-    def unexplained(columns: Tensor) -> Tensor:
+    def unexplained(columns: Tensor, readings: Tensor) -> Tensor:
         fields = group.project(columns.T) * scale[:, None]
         overlap, matched = fields.T @ fields, fields.T @ readings
         ridge = torch.diag(1e-6 * overlap.diagonal().max().detach().expand(len(overlap)))
         return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()
 
-    before = unexplained(still_columns(model.noise, basis).flatten(0, 1))
-    if before > CLOSE_FIT:
+    before = unexplained(still_columns(model.noise, basis).flatten(0, 1), held_out)
+    if not 2 * LEAST_FALL < before < ROUGH_FIT:
         return None
     fields = torch.eye(count * grid.dim + 1, count * grid.dim, dtype=like.dtype, device=like.device)
     pushes = (fields * PUSH * length / STEPS).view(-1, 1, count, grid.dim).expand(-1, STEPS, -1, -1)
 
-    def under(momentum: Tensor) -> Tensor:
+    def under(momentum: Tensor, readings: Tensor) -> Tensor:
         moving = replace(model, momentum=momentum)
         flow = Flow(moving, first_nodes(moving))
         moved = flow.displacements(pushes)
-        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis))
+        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis), readings)
 
     def misfit(band: Band, momentum: Tensor) -> Tensor:
         # A drift u shifts a profile by u / 2 on average, which leaves about (u / length)^2 / 8 unexplained.
-        return 4 * length**2 * under(momentum).to(like)
+        return 4 * length**2 * under(momentum, training).to(like)
 
     try:
         momentum = fit_momentum(model, [misfit])
     except ConvergenceError:
         return None
-    return momentum if under(momentum) < NEEDED_FALL * before else None
+    return momentum if under(momentum, held_out) < min(NEEDED_FALL * before - LEAST_FALL, CLOSE_FIT) else None

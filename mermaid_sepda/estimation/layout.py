@@ -27,8 +27,9 @@ FINEST_WIDTH = 0.9
 WIDTH_STEP = 1.35
 LEVEL_STEP = 2.2
 PITCHES = (1.6, 2.0, 2.5)
-"""In widths."""
-MOST_PROFILES = 400
+COARSE_PITCH = 1.4
+"""In widths. The coarser lattices have few profiles, so they can afford to be dense."""
+MOST_PROFILES = 450
 MOST_LEARNED = 48
 
 
@@ -71,5 +72,5 @@ def lattices(inside: np.ndarray, finest: float, pitch: float, single: bool) -> G
         widths.append(np.full(len(centres[-1]), width))
         if single and len(centres[0]):
             return GaussianNoise(centres[0], width)
-        width *= LEVEL_STEP
+        width, pitch = width * LEVEL_STEP, COARSE_PITCH
     return GaussianNoise(np.concatenate([*centres, [low + sides / 2]]), np.concatenate([*widths, [width]]))

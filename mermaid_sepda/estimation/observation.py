@@ -82,7 +82,7 @@ def _across_subjects(study: Study, noise: Noise | None, length: float | None, tr
         template = mean + deviation * (alignment.references if drifter is None else drifter.undo(alignment.references))
     elif momentum is None:
         misfits = image_misfits(views, _standardised(template, study), alignment.references)
-        momentum = fit_momentum(study.drift_model(None), misfits)
+        momentum = fit_momentum(study.drift_model(None), misfits, soften=True)
     return Observation([group], alignment, views[-1], region, template, momentum, carried)
 
 

@@ -44,6 +44,9 @@ class View:
         blurs = [separable.gaussian_blur(n, np.arange(float(n)), w) for n, w in zip(grid.shape, widths, strict=True)]
         self.blurs = separable.tensors(blurs, like)
         self.reducers = separable.tensors([m[x.astype(int)] for m, x in zip(blurs, voxels, strict=True)], like)
+        damping = np.exp(-((np.multiply(widths, grid.step) ** 2) @ basis.waves**2) / 2)
+        self.damping = torch.from_numpy(np.tile(damping, grid.dim)).float().to(like.device)
+        """Blurring the images blurs the displacement that they show: this is what is left of each coefficient."""
         self.mask = mask
         self.coverage = None if mask is None else separable.apply(self.reducers, mask)
         shared = math.prod(OVERLAP * width / stride for width, stride in zip(widths, strides, strict=True))

@@ -1,6 +1,7 @@
 """Cubic B-spline interpolation with its own gradient, in any dimension."""
 
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from . import separable, spline_loop
 
 MARGIN = 4
 GATHERED_TAPS = 2**26
+HAS_TRITON = find_spec("triton") is not None
 
 
 @lru_cache(16)
@@ -58,6 +60,10 @@ class Spline:
         traced = torch.is_grad_enabled() and (points.requires_grad or self.coefficients.requires_grad)
         if points.is_cpu and not traced:
             out = spline_loop.read(self.coefficients.detach(), flat.detach(), MARGIN)
+        elif points.is_cuda and HAS_TRITON and not traced:
+            from . import spline_gpu
+
+            out = spline_gpu.read(self.coefficients.detach(), flat.detach(), MARGIN)
         else:
             chunk = max(1, GATHERED_TAPS // (len(flat) * 4 ** flat.shape[1]))
             out = torch.cat([self._gather(part) for part in flat.split(chunk, 2)], 2)
