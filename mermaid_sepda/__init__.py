@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .plugin.results import fitted_noise as fitted_noise
     from .plugin.results import noise_fit as noise_fit
     from .report.record import load_noise as load_noise
+    from .report.result import load_result as load_result
     from .uncertainty.posterior import Posterior as Posterior
     from .uncertainty.registration import Registration as Registration
     from .uncertainty.registration import register as register
@@ -56,6 +57,7 @@ _HOMES = {
     "fitted_noise": "plugin.results",
     "noise_fit": "plugin.results",
     "load_noise": "report.record",
+    "load_result": "report.result",
     "Posterior": "uncertainty.posterior",
     "Registration": "uncertainty.registration",
     "register": "uncertainty.registration",

@@ -1,6 +1,5 @@
 """The commands, run as a user would on small cohorts of the shipped slice."""
 
-import csv
 import json
 import subprocess
 import sys
@@ -9,43 +8,18 @@ import nibabel
 import numpy as np
 import pytest
 from scipy import ndimage
-from typer.testing import CliRunner
 
 import mermaid_sepda as sepda
-from mermaid_sepda.cli.demo import SLICE
-from mermaid_sepda.cli.main import app
 from mermaid_sepda.plugin import image_io as io
 from mermaid_sepda.plugin.examples import example_names
-
-AMPLITUDES = np.array([0.008, 0.016, 0.012])
-NOISE = {"centres": [[0.35, 0.5], [0.62, 0.38], [0.62, 0.62]], "width": 0.13, "amplitudes": AMPLITUDES.tolist()}
-GEOMETRY = io.Geometry((64, 64), np.array([7.0, -3, 0]), np.array([[-0.6, 0.8], [0.8, 0.6], [0, 0]]) * 3.5)
-
-
-def sepda_command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
-
-
-def rows(path):
-    with open(path, newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def record(folder):
-    return json.loads((folder / "result.json").read_text())
+from mermaid_sepda.plugin.settings import Settings
+from tests.cli_cases import AMPLITUDES, GEOMETRY, NOISE, furnish, record, rows, sepda_command
+from tests.mermaid_cases import register
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A rotated template with labels, noise settings, and 80 subjects drawn from them."""
-    home = tmp_path_factory.mktemp("é cohort")
-    template = io.read_image(SLICE).data.reshape(64, 2, 64, 2).mean((1, 3))
-    io.write_image(home / "template.nii.gz", template, GEOMETRY)
-    io.write_image(home / "labels.nii.gz", np.digitize(template, [40, 190]) * 7, GEOMETRY, labels=True)
-    (home / "noise.json").write_text(json.dumps({"model": {"registration_model": {"noise": NOISE}}}))
-    options = ["--noise", home / "noise.json", "--labels", home / "labels.nii.gz", "--maps", "--count", 80, "--seed", 3]
-    sepda_command("simulate", home / "template.nii.gz", "--out", home / "drawn", *options)
-    return home
+    return furnish(tmp_path_factory.mktemp("é cohort"), 80)
 
 
 def resampled(image_file, field_file, order=3):
@@ -83,8 +57,8 @@ def test_simulate_writes_what_the_function_draws(home):
 
 
 def test_estimate_recovers_what_simulate_drew_and_simulate_reads_it(home, tmp_path):
-    given = ["--template", home / "template.nii.gz", "--noise", home / "noise.json"]
-    sepda_command("estimate", home / "drawn/images", *given, "--out", tmp_path / "fit")
+    files = home / "template.nii.gz", home / "drawn/images"
+    sepda_command("estimate", *files, "--noise", home / "noise.json", "--out", tmp_path / "fit")
     fitted = [float(row["amplitude_mm"]) for row in rows(tmp_path / "fit/amplitudes.csv")]
     assert fitted == pytest.approx(AMPLITUDES * 63 * 3.5, rel=0.2)
     assert len(rows(tmp_path / "fit/subjects.csv")) == 80
@@ -93,7 +67,22 @@ def test_estimate_recovers_what_simulate_drew_and_simulate_reads_it(home, tmp_pa
     assert np.trace(covariance, axis1=2, axis2=3) / 2 == pytest.approx(sd.data**2, abs=1e-3)
     assert sd.geometry.steps == pytest.approx(GEOMETRY.steps, abs=1e-5)
 
-    sepda_command("simulate", tmp_path / "fit", "--count", 2, "--format", "nrrd", "--out", tmp_path / "new")
+    fit = sepda.load_result(tmp_path / "fit")
+    assert fit.covariance == pytest.approx(covariance, abs=1e-4) and fit.image("displacement_sd") == pytest.approx(
+        sd.data
+    )
+    observed = np.var(list(io.Cohort([home / "drawn/images"])), 0, ddof=1)
+    for name, bound in (("variance_observed", 0.1), ("variance_predicted", 0.3)):
+        assert np.linalg.norm(fit.image(name) - observed) < bound * np.linalg.norm(observed)
+    page = (tmp_path / "fit/report.html").read_text()
+    assert all(f'alt="{name}"' in page for name in ("variability", "amplitudes", "variance", "subjects", "convergence"))
+
+    options = ["--labels", home / "labels.nii.gz", "--maps", "--format", "nrrd"]
+    sepda_command("simulate", tmp_path / "fit", "--count", 2, *options, "--out", tmp_path / "new")
+    new = sepda.load_result(tmp_path / "new")
+    drawn = sepda.simulate(fit.image("template"), fit.noise, fit.momentum, count=2, seed=0)
+    assert new.map("displacements/sample_0001") == pytest.approx(drawn.maps[1], abs=1e-4)
+    assert (new.image("labels/sample_0001") == np.digitize(drawn.images[1], [40, 190]) * 7).mean() > 0.9
     assert record(tmp_path / "new")["noise"]["amplitudes"] == pytest.approx(fitted, 1e-4)
     assert len(io.Cohort([tmp_path / "new/images"])) == 2
 
@@ -128,7 +117,7 @@ def test_register_a_source_that_lies_on_another_grid(home, tmp_path):
     known = GEOMETRY.to_world(points + moves / 3.5)[:, :2]
     np.savetxt(tmp_path / "p.csv", np.hstack([points, known]), delimiter=",", header="row,col,source_x,source_y")
     out, extras = tmp_path / "out", ["--labels", home / "labels.nii.gz", "--landmarks", tmp_path / "p.csv"]
-    sepda_command("register", source, target, *extras, "--out", out)
+    sepda_command("uncertainty", source, target, *extras, "--out", out)
 
     warped, fixed = io.read_image(out / "warped.nii.gz").data, io.read_image(target).data
     assert resampled(source, out / "displacement.nii.gz") == pytest.approx(warped, abs=1e-3 * float(warped.max()))
@@ -147,12 +136,13 @@ def test_register_a_source_that_lies_on_another_grid(home, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("estimate", "either images, or --pairs"),
+        ("estimate", "either a template and images, or --pairs"),
+        ("estimate drawn/images drawn/labels", "images holds several images.*--no-template"),
         ("estimate drawn/images --device cuda:99", "--device cuda:99"),
         ("estimate drawn/images --settings drawn/result.json", "not a mermaid settings file"),
         ("estimate drawn/images --momentum labels.nii.gz", "labels.nii.gz is not a vector field"),
         ("simulate template.nii.gz", "needs amplitudes"),
-        ("simulate drawn", "no template"),
+        ("simulate drawn", "with no template"),
         ("simulate template.nii.gz --noise labels.nii.gz", "labels.nii.gz is not valid JSON"),
         ("register template.nii.gz labels.nii.gz --labels template.nii.gz", "template.nii.gz is not a label image"),
     ],
@@ -164,18 +154,35 @@ def test_mistakes_are_named_and_leave_nothing(home, monkeypatch, arguments, caus
     assert not (home / "failed").exists()
 
 
-def test_settings_are_listed_and_copied_but_not_over_a_file(tmp_path):
-    name = sepda_command("settings").split()[0]
-    assert name in example_names() and "model" in json.loads(sepda_command("settings", name))
-    sepda_command("settings", name, "--out", tmp_path)
-    assert (tmp_path / f"{name}.json").read_bytes() == sepda.example_settings(name).read_bytes()
+def test_the_starting_settings_comment_every_key_and_serve_the_commands_and_mermaid(home, tmp_path):
+    sepda_command("settings", "--settings", home / "noise.json", "--seed", 3, "--out", tmp_path)
+    file = tmp_path / "settings.json"
+    model = json.loads(file.read_text())["model"]["registration_model"]
+    for name, section in vars(Settings.parse(model)).items():
+        assert all(key in model[name] and model[name][f"_{key}"] for key in type(section).model_fields)
     with pytest.raises(sepda.InputError, match="exists"):
-        sepda_command("settings", name, "--out", tmp_path)
+        sepda_command("settings", "--out", file)
+
+    template, first = home / "template.nii.gz", home / "drawn/images/sample_0000.nii.gz"
+    sepda_command("simulate", template, "--settings", file, "--count", 1, "--out", tmp_path / "one")
+    assert (tmp_path / "one/images/sample_0000.nii.gz").read_bytes() == first.read_bytes()
+    sepda_command("register", template, first, "--settings", file, "--out", tmp_path / "match")
+    match = sepda.load_result(tmp_path / "match")
+    assert match.record["figures"]["correlation"] > 0.999 and "displacement_sd" not in match.files
+    images = np.array(list(io.Cohort([home / "drawn/images"])))
+    pair = register(io.read_image(template).data[None], images, np.full(2, 1 / 63), file)
+    assert sepda.fitted_noise(pair).amplitudes == pytest.approx(AMPLITUDES, rel=0.2)
+
+
+def test_example_settings_are_listed_and_shown():
+    name = sepda_command("settings", "--examples").split()[0]
+    assert name in example_names()
+    assert json.loads(sepda_command("settings", name)) == json.loads(sepda.example_settings(name).read_text())
 
 
 def test_an_error_is_one_line_and_help_loads_no_numerical_library():
     command = [sys.executable, "-X", "importtime", "-m", "mermaid_sepda", "estimate", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--template" in done.stdout and "numpy" not in done.stderr and "torch" not in done.stderr
+    assert "--no-template" in done.stdout and "numpy" not in done.stderr and "torch" not in done.stderr
     done = subprocess.run([sys.executable, "-m", "mermaid_sepda", "settings", "none"], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("sepda: There are no") and done.stderr.count("\n") == 1

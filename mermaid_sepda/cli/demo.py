@@ -11,10 +11,11 @@ from ..dynamics.sampler import simulate
 from ..errors import InputError
 from ..geometry.grid import Grid
 from ..noise.covariance import field_covariance
-from ..noise.families import GaussianNoise
+from ..noise.families import GaussianNoise, Noise
 from ..noise.lattices import hexagonal_lattice
 from ..plugin.image_io import Cohort, read_image, write_image, write_vectors
 from ..plugin.pairing import fit_in_mermaid
+from ..plugin.sections import ROOT
 from ..report.figures import foreground, plot_maps
 from ..report.fit import profile_columns
 from ..report.folder import ResultFolder
@@ -22,15 +23,19 @@ from ..report.record import describe, plain
 from ..report.tables import aligned
 from ..uncertainty.registration import register
 from .console import finish
-from .options import described
+from .options import SettingsFile, described, on_device
 
 SLICE = Path(__file__).parents[1] / "data/mni152_slice.nrrd"
 PITCH = {2: 0.17, 3: 0.25}
 MAX_VOXELS = 2**28  # in the whole cohort, which mermaid holds in memory
 
 
-def true_noise(anatomy: NDArray[np.bool_], grid: Grid) -> GaussianNoise:
-    """A lattice over the anatomy, with amplitudes that rise along the first axis and ripple along the last."""
+def true_noise(anatomy: NDArray[np.bool_], grid: Grid, given: Noise | None) -> Noise:
+    """Unless `given`, a lattice over the anatomy, whose amplitudes rise along one axis and ripple along another."""
+    if given is not None:
+        if given.amplitudes is None or np.ndim(given.amplitudes) > 1:
+            raise InputError(f"Setting {ROOT}.noise.amplitudes: the demo needs one, or one for each profile.")
+        return given.with_amplitudes(np.full(given.count(grid.dim), given.amplitudes))
     centres = hexagonal_lattice(PITCH[grid.dim], grid.extent)
     inside = anatomy[tuple((centres / grid.step).round().astype(int).T)]
     centres = centres[inside] if inside.sum() >= 3 else centres
@@ -38,23 +43,33 @@ def true_noise(anatomy: NDArray[np.bool_], grid: Grid) -> GaussianNoise:
     return GaussianNoise(centres, PITCH[grid.dim] / 2, amplitudes)
 
 
-def run(folder: ResultFolder, source_file: Path | None, target_file: Path | None, count: int, seed: int) -> None:
-    source = read_image(source_file or SLICE)
-    others = Cohort([target_file or source_file or SLICE], source)
-    geometry, grid, template = source.geometry, source.geometry.grid, source.data
+def run(
+    folder: ResultFolder,
+    source: Path | None,
+    target: Path | None,
+    count: int,
+    settings: Path | None,
+    seed: int | None,
+    device: str,
+) -> None:
+    chosen, scan = SettingsFile.read(settings), read_image(source or SLICE)
+    others = Cohort([target or source or SLICE], scan)
+    geometry, grid, template = scan.geometry, scan.geometry.grid, scan.data
+    seed, kernel, image = chosen.seed(seed), chosen.kernel(grid), on_device(template, device)
     if count * template.size > MAX_VOXELS:
         raise InputError(f"{count} images of {described(geometry)} are too many for the demo: lower --count.")
-    momentum: Any = None
-    if target_file is not None:
-        momentum = register(template, others[0], grid.spacing, affine=False).momentum
-        write_vectors(folder.field("momentum", geometry), momentum, geometry)
     anatomy = foreground(template)
-    truth = true_noise(anatomy, grid)
+    truth = true_noise(anatomy, grid, chosen.noise(None, geometry))
+    momentum: Any = chosen.momentum(None, geometry)
+    if target is not None:
+        momentum = plain(register(image, others[0], grid.spacing, kernel=kernel, affine=False).momentum)
+    if momentum is not None:
+        write_vectors(folder.field("momentum", geometry), momentum, geometry)
 
     started = time.perf_counter()
-    images = simulate(template, truth, momentum, grid.spacing, count, seed).images
+    images = plain(simulate(image, truth, momentum, grid.spacing, count, seed, kernel=kernel).images)
     simulated = time.perf_counter()
-    fit = fit_in_mermaid(template, images, truth.with_amplitudes(None), momentum, grid)
+    fit = fit_in_mermaid(template, images, truth.with_amplitudes(None), momentum, grid, chosen.model)
     seconds = simulated - started, time.perf_counter() - simulated
 
     unit, true, fitted = geometry.unit, truth.amplitudes * grid.scale, plain(fit.noise.amplitudes) * grid.scale
@@ -76,7 +91,9 @@ def run(folder: ResultFolder, source_file: Path | None, target_file: Path | None
         "Fitted": f"{len(true)} amplitudes through sepda_moment in {seconds[1]:.1f} s, start-up included",
         "Relative error": f"{error:.3f}",
     }
-    inputs, figures = {"source": source_file, "target": target_file}, {"relative_error": error}
+    inputs, figures = {"source": source, "target": target}, {"relative_error": error}
     print(aligned(table), end="\n\n")
-    record = describe("demo", geometry, fit.noise, inputs, seed=seed, count=count, figures=figures)
+    record = describe(
+        "demo", geometry, fit.noise, inputs, settings=chosen.model, seed=seed, count=count, figures=figures
+    )
     finish(folder, record, "Noise recovered from a simulated cohort", summary)

@@ -8,11 +8,13 @@ import numpy as np
 
 from ..errors import InputError
 from ..estimation.estimate import estimate
-from ..plugin.image_io import Cohort, find_images, read_image
+from ..plugin.image_io import Cohort, Scan, find_images, read_images
 from ..plugin.image_io.cohort import Align
 from ..report.fit import add_fit
 from ..report.folder import ResultFolder
+from ..report.progress import Journal
 from ..report.record import describe
+from .cluster import connected
 from .console import finish, progress, tracked
 from .options import SettingsFile, described, on_device, read_mask
 from .tables import read_pairs
@@ -27,63 +29,74 @@ PLACED = {
 
 def run(
     folder: ResultFolder,
-    images: list[Path],
-    template_file: Path | None,
-    pairs_file: Path | None,
-    mask_file: Path | None,
-    noise_file: Path | None,
-    momentum_file: Path | None,
-    settings_file: Path | None,
+    files: list[Path] | None,
+    no_template: bool,
+    pairs: Path | None,
+    mask: Path | None,
+    noise: Path | None,
+    momentum: Path | None,
     align: Align,
+    settings: Path | None,
+    seed: int | None,
     device: str,
+    scheduler: str | None,
 ) -> None:
-    on_device(0, device)
-    settings = SettingsFile.read(settings_file)
-    wanted = settings.sections()
+    chosen = SettingsFile.read(settings)
+    wanted = chosen.sections()
     if wanted.estimation.intervals:
-        raise InputError(f"{settings_file}: the command takes intervals from the table of --pairs, not from settings.")
-    mask_file = mask_file or (Path(wanted.estimation.mask) if wanted.estimation.mask else None)
-    visits = read_pairs(pairs_file) if pairs_file else None
-    reference = read_image(template_file) if template_file else None
-    files = [*visits.baselines, *visits.followups] if visits else _subjects(images, [template_file, mask_file])
-    cohort = Cohort(files, reference, align, tracked)
-    if visits and len(cohort) != len(files):
-        raise InputError(f"{pairs_file} names a file or folder that holds several images.")
+        raise InputError(f"{settings}: the command takes intervals from the table of --pairs, not from settings.")
+    mask = mask or (Path(wanted.estimation.mask) if wanted.estimation.mask else None)
+    images = list(files or [])
+    template = images.pop(0) if len(images) > 1 and not no_template else None
+    reference = None if template is None else _template(template)
+    visits = read_pairs(pairs) if pairs else None
+    subjects = [*visits.baselines, *visits.followups] if visits else _subjects(images, [template, mask])
+    cohort = Cohort(subjects, reference, align, tracked)
+    if visits and len(cohort) != len(subjects):
+        raise InputError(f"{pairs} names a file or folder that holds several images.")
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
-    mask = read_mask(mask_file, geometry, cohort.coverage())
-    momentum = settings.momentum(momentum_file, geometry)
-    if momentum is None and wanted.momentum.freeze:
-        momentum = np.zeros((grid.dim, *grid.shape), np.float32)
+    inside, layout = read_mask(mask, geometry, cohort.coverage()), chosen.noise(noise, geometry)
+    drift = chosen.momentum(momentum, geometry)
+    if drift is None and wanted.momentum.freeze:
+        drift = np.zeros((grid.dim, *grid.shape), np.float32)
+    given: Any = None if reference is None or wanted.estimation.template == "estimate" else reference.data
+    years, centres = visits.years if visits else None, vars(layout).values() if layout else ()
+    kept = folder.progress(chosen.model, *cohort.contents(), inside, drift, years, type(layout), *centres)
 
-    template: Any = None if reference is None else on_device(reference.data, device)
-    with progress("Fitting") as report:
+    with connected(scheduler) as cluster, progress("Fitting") as report:
+        given = None if given is None else on_device(given, device)
         fit = estimate(
-            (on_device(cohort[i], device) for i in range(first)) if visits else template,
+            (on_device(cohort[i], device) for i in range(first)) if visits else given,
             (on_device(cohort[i], device) for i in range(first, len(cohort))),
-            settings.noise(noise_file, geometry),
-            momentum,
+            layout,
+            drift,
             grid.spacing,
-            mask,
-            intervals=visits.years if visits else None,
-            kernel=settings.kernel(grid),
+            inside,
+            intervals=years,
+            kernel=chosen.kernel(grid),
             progress=report,
-            **settings.estimator(),
+            client=Journal(kept, on_device(0, device), cluster),
+            **chosen.estimator(),
         )
 
     summary = {"Images": f"{fit.count} {'pairs' if visits else 'subjects'} on {described(geometry)}"}
+    if not visits:
+        summary["Template"] = "estimated from the subjects" if given is None else Path(cohort.reference.name).name
     if preparation := _preparation(cohort):
         summary["Preparation"] = preparation
-    findings, figures = add_fit(folder, fit, geometry, cohort.names[first:], mask, yearly=visits is not None)
-    inputs = {
-        "template": template_file,
-        "pairs": pairs_file,
-        "mask": mask_file,
-        "noise": noise_file,
-        "momentum": momentum_file,
-    }
-    record = describe("estimate", geometry, fit.noise, inputs, settings=settings.model, figures=figures)
-    record |= {"align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
+    findings, figures = add_fit(folder, fit, geometry, cohort.names[first:], inside, yearly=visits is not None)
+    inputs = {"template": template, "pairs": pairs, "mask": mask, "noise": noise, "momentum": momentum}
+    record = describe("estimate", geometry, fit.noise, inputs, settings=chosen.model, seed=chosen.seed(seed))
+    record |= {"figures": figures, "align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
     finish(folder, record, "Variability of a cohort", summary | findings)
+
+
+def _template(path: Path) -> Scan:
+    found = find_images([path])
+    scans = read_images(found[0])
+    if len(found) > 1 or len(scans) > 1:
+        raise InputError(f"{path} holds several images, so it is no template. To estimate one, add --no-template.")
+    return scans[0]
 
 
 def _subjects(images: list[Path], others: Sequence[Path | None]) -> list[Path]:

@@ -52,6 +52,9 @@ class SettingsFile:
         with self.blamed():
             return Settings.parse(self.model)
 
+    def seed(self, given: int | None) -> int:
+        return self.sections().sampling.seed if given is None else given
+
     def kernel(self, grid: Grid) -> Kernel:
         with self.blamed(), quiet():
             return smoother_kernel(self.model, grid)
@@ -100,11 +103,18 @@ def on_device(array: Any, device: str) -> torch.Tensor:
 def read_mask(path: Path | None, geometry: Geometry, covered: NDArray[np.bool_]) -> NDArray[np.bool_] | None:
     """The user's mask on `geometry`, within what the images cover. None if that is everything."""
     if path is not None:
-        scan = read_image(path)
+        scan = read_image(path) if path.suffix != ".npy" else _bare_mask(path, geometry)
         covered = covered & Placement.between(scan.geometry, geometry, scan.name).labels(scan.data != 0)
         if not covered.any():
             raise InputError(f"{path} is 0 wherever the images have data.")
     return None if covered.all() else covered
+
+
+def _bare_mask(path: Path, geometry: Geometry) -> Scan:
+    values = np.squeeze(read_array(str(path), "mask", "--mask"))
+    if values.shape != geometry.shape:
+        raise InputError(f"{path} has shape {values.shape}, but the images have {geometry.shape}.")
+    return Scan(values, geometry, str(path))
 
 
 def read_labels(path: Path, image: Scan) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""`sepda register`."""
+"""`sepda register`, and `sepda uncertainty`, which goes on to the posterior."""
 
 from pathlib import Path
 from typing import Any
@@ -18,57 +18,51 @@ from .tables import read_landmarks
 
 def run(
     folder: ResultFolder,
-    source_file: Path,
-    target_file: Path,
-    mask_file: Path | None,
-    labels_file: Path | None,
-    landmarks_file: Path | None,
-    placement_sd: float,
-    with_posterior: bool,
+    source: Path,
+    target: Path,
+    mask: Path | None,
+    labels: Path | None,
+    landmarks: Path | None,
     affine: bool | None,
-    settings_file: Path | None,
     align: Align,
-    seed: int,
+    settings: Path | None,
+    seed: int | None,
     device: str,
+    placement_sd: float = 0.0,
 ) -> None:
-    settings = SettingsFile.read(settings_file)
-    source, target = read_image(source_file), read_image(target_file)
-    placement = Cohort([source_file], target, align).placements[0]
-    geometry, grid = target.geometry, target.geometry.grid
-    mask = read_mask(mask_file, geometry, placement.covered())
-    labels = None if labels_file is None else read_labels(labels_file, source)
-    landmarks = None if landmarks_file is None else read_landmarks(landmarks_file, geometry, source.geometry)
-    options: dict[str, Any] = settings.registration(grid) | ({} if affine is None else {"affine": affine})
+    chosen = SettingsFile.read(settings)
+    seed, moving, fixed = chosen.seed(seed), read_image(source), read_image(target)
+    placement = Cohort([source], fixed, align).placements[0]
+    geometry, grid = fixed.geometry, fixed.geometry.grid
+    inside = read_mask(mask, geometry, placement.covered())
+    regions = None if labels is None else read_labels(labels, moving)
+    points = None if landmarks is None else read_landmarks(landmarks, geometry, moving.geometry)
+    options: dict[str, Any] = chosen.registration(grid) | ({} if affine is None else {"affine": affine})
 
-    moving, fixed = (on_device(image, device) for image in (placement.image(source.data), target.data))
+    first, second = (on_device(image, device) for image in (placement.image(moving.data), fixed.data))
     with progress("Registering") as report:
-        match = register(moving, fixed, grid.spacing, mask, progress=report, **options)
+        match = register(first, second, grid.spacing, inside, progress=report, **options)
     post = None
-    if with_posterior and match.converged:
+    if folder.command == "uncertainty" and match.converged:
         with progress("Posterior") as report:
             post = posterior(match, seed=seed, progress=report)
 
-    summary = {"Grid": described(geometry), "Solver": match.message}
+    summary = {"Images": f"{source.name} onto {target.name}, {described(geometry)}", "Solver": match.message}
     figures = {"converged": match.converged, "alpha": match.alpha, "noise_sd": match.noise_sd}
-    parts = [add_match(folder, match, source, placement, mask)]
+    parts = [add_match(folder, match, moving, placement, inside)]
     if post is not None:
-        parts.append(add_posterior(folder, post, geometry, mask))
-    if labels is not None:
-        add_labels(folder, match, post, labels, placement, seed)
-    if landmarks is not None:
-        points = landmarks.names, landmarks.target, landmarks.source
-        parts.append(add_landmarks(folder, match, post, placement, *points, placement_sd))
+        parts.append(add_posterior(folder, post, geometry, inside))
+    if regions is not None:
+        add_labels(folder, match, post, regions, placement, seed)
+    if points is not None:
+        parts.append(
+            add_landmarks(folder, match, post, placement, points.names, points.target, points.source, placement_sd)
+        )
     for findings, numbers in parts:
         summary |= findings
         figures |= numbers
-    inputs = {
-        "source": source_file,
-        "target": target_file,
-        "mask": mask_file,
-        "labels": labels_file,
-        "landmarks": landmarks_file,
-    }
-    record = describe("register", geometry, None, inputs, settings=settings.model, seed=seed, figures=figures)
-    finish(folder, record, "Registration", summary)
+    inputs = {"source": source, "target": target, "mask": mask, "labels": labels, "landmarks": landmarks}
+    record = describe(folder.command, geometry, None, inputs, settings=chosen.model, seed=seed, figures=figures)
+    finish(folder, record, "Registration" if post is None else "Uncertainty of a registration", summary)
     if not match.converged:
         raise ConvergenceError(f"The registration has not converged, so it has no error bars. {match.message}")

@@ -1,95 +1,106 @@
 """`sepda simulate`."""
 
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..dynamics.sampler import simulate
 from ..errors import InputError
-from ..plugin.image_io import read_image, write_image, write_map
+from ..plugin.image_io import Scan, read_image, write_image, write_map
 from ..plugin.image_io.cohort import Levels
 from ..report.figures import foreground, plot_maps
-from ..report.folder import ResultFolder
-from ..report.record import RECORD, describe, plain, read_record
+from ..report.folder import UNFINISHED, ResultFolder
+from ..report.progress import load_arrays, save_arrays
+from ..report.record import RECORD, describe, plain
+from ..report.result import load_result
 from ..uncertainty.reading import nearest
+from .cluster import connected
 from .console import finish, progress
 from .options import SettingsFile, described, on_device, read_labels
 
 BATCH_VOXELS = 2**24
+CLUSTER_BATCH_VOXELS = 2**27
+CHECKPOINT_SECONDS = 0.5  # and this much again for each million voxels, since larger sums take longer to save
 
 
 def run(
     folder: ResultFolder,
     template: Path,
     count: int | None,
-    noise_file: Path | None,
-    momentum_file: Path | None,
-    labels_file: Path | None,
+    noise: Path | None,
+    momentum: Path | None,
+    labels: Path | None,
     maps: bool,
     time: float,
+    settings: Path | None,
     seed: int | None,
-    settings_file: Path | None,
     device: str,
+    scheduler: str | None,
 ) -> None:
-    settings = SettingsFile.read(settings_file)
-    if (template / RECORD).is_file():
-        fit, record = template, read_record(template / RECORD)
-        files = {str(name).split(".")[0]: fit / str(name) for name in record.get("files", [])}
-        if "template" not in files:
-            raise InputError(f"{fit} holds the results of sepda {record.get('command')}, which have no template.")
-        template, noise_file, momentum_file = (
-            files["template"],
-            noise_file or fit,
-            momentum_file or files.get("momentum"),
-        )
-        settings = settings if settings_file else SettingsFile(fit / RECORD, record.get("settings", {}))
-    sampling = settings.sections().sampling
-    count, seed = count or sampling.count, sampling.seed if seed is None else seed
+    chosen = SettingsFile.read(settings)
+    template = template.parent if template.name == RECORD else template
+    if (template / RECORD).is_file() or (template / UNFINISHED).is_dir():
+        fit = load_result(template)
+        template, noise, momentum = fit.file("template"), noise or fit.folder, momentum or fit.files.get("momentum")
+        chosen = SettingsFile(settings or fit.folder / RECORD, fit.record.get("settings", {}) | chosen.model)
+    sampling = chosen.sections().sampling
+    count, seed = count or sampling.count, chosen.seed(seed)
 
     scan = read_image(template)
     Levels.of(scan)
     geometry, grid, image = scan.geometry, scan.geometry.grid, on_device(scan.data, device)
-    noise = settings.noise(noise_file, geometry)
-    if noise is None or noise.amplitudes is None:
+    fields = chosen.noise(noise, geometry)
+    if fields is None or fields.amplitudes is None:
         raise InputError(
             "simulate needs amplitudes: give --noise with a result of estimate or with settings that have them."
         )
-    momentum = settings.momentum(momentum_file, geometry)
-    labels = None if labels_file is None else on_device(read_labels(labels_file, scan), device)
-    options: dict[str, Any] = {"kernel": settings.kernel(grid), "time": time, "steps": sampling.steps}
+    drift = chosen.momentum(momentum, geometry)
+    regions = None if labels is None else on_device(read_labels(labels, scan), device)
+    options: dict[str, Any] = {"kernel": chosen.kernel(grid), "time": time, "steps": sampling.steps}
+    inputs = {"template": template, "noise": noise, "momentum": momentum, "labels": labels}
+    record = describe("simulate", geometry, fields, inputs, settings=chosen.model, seed=seed, count=count, time=time)
 
-    batch, digits = max(1, BATCH_VOXELS // image.numel()), max(4, len(str(count - 1)))
-    shifts, squares, shown = np.zeros((grid.dim, *grid.shape)), np.zeros(grid.shape), {"template": scan.data}
-    with progress("Simulating") as report:
-        for first in range(0, count, batch):
-            drawn: Any = simulate(
-                image, noise, momentum, grid.spacing, min(batch, count - first), seed, first=first, **options
-            )
+    checkpoint = folder.progress(record, image, drift, regions) / "sums.npz"
+    begun = [np.zeros((), int), np.zeros((grid.dim, *grid.shape)), np.zeros(grid.shape)]
+    done, shifts, squares = load_arrays(checkpoint) if checkpoint.exists() else begun
+    names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
+    batch = max(1, (CLUSTER_BATCH_VOXELS if scheduler else BATCH_VOXELS) // image.numel())
+    start, saved = int(done), monotonic()
+    with connected(scheduler) as client, progress("Simulating") as report:
+        for first in range(start, count, batch):
+            size = min(batch, count - first)
+            drawn: Any = simulate(image, fields, drift, grid.spacing, size, seed, first=first, client=client, **options)
             for i, (sample, map) in enumerate(zip(drawn.images, drawn.maps, strict=True), first):
-                name = f"sample_{i:0{digits}}"
-                write_image(folder.image(f"images/{name}"), plain(sample), geometry)
+                write_image(folder.image(f"images/{names[i]}"), plain(sample), geometry)
                 if maps:
-                    write_map(folder.field(f"displacements/{name}", geometry), plain(map), geometry)
-                if labels is not None:
-                    moved = plain(nearest(labels, grid.to_index(map)))
-                    write_image(folder.image(f"labels/{name}"), moved, geometry, labels=True)
-                if i < 2:
-                    shown[name] = plain(sample)
+                    write_map(folder.field(f"displacements/{names[i]}", geometry), plain(map), geometry)
+                if regions is not None:
+                    moved = plain(nearest(regions, grid.to_index(map)))
+                    write_image(folder.image(f"labels/{names[i]}"), moved, geometry, labels=True)
                 shift = plain(map - grid.identity(map))
                 shifts += shift
                 squares += np.square(shift).sum(0)
-                report((i + 1) / count)
+                if monotonic() - saved >= CHECKPOINT_SECONDS * (1 + image.numel() / 1e6):
+                    save_arrays(checkpoint, [i + 1, shifts, squares])
+                    saved = monotonic()
+                report((i + 1 - start) / (count - start))
 
-    summary = {"Images": f"{count} of {described(geometry)}, seed {seed}"}
+    shown = {"template": scan.data} | {name: read_image(folder.image(f"images/{name}")).data for name in names[:2]}
     figure = plot_maps(shown, geometry, "intensity", colours="gray")
     folder.add_figure("samples.png", figure, "The template and the first images drawn from it.")
+    summary, figures = {"Images": f"{count} of {described(geometry)}, seed {seed}"}, {}
     if count > 1:
         variance = (squares - np.square(shifts).sum(0) / count).clip(0) / (count - 1) / grid.dim
-        sd, region = np.sqrt(variance) * grid.scale, foreground(scan.data)
-        figure = plot_maps({"Variability of the drawn maps": sd}, geometry, f"SD ({geometry.unit})", scan.data, region)
-        folder.add_figure("variability.png", figure, "The standard deviation of the displacement along an axis.")
-        summary["Displacement SD"] = f"median {np.median(sd[region]):.3g} {geometry.unit} over the anatomy"
-    inputs = {"template": template, "noise": noise_file, "momentum": momentum_file, "labels": labels_file}
-    record = describe("simulate", geometry, noise, inputs, settings=settings.model, seed=seed, count=count, time=time)
-    finish(folder, record, "Simulated cohort", summary)
+        figures["median_sd"] = median = _add_variability(folder, scan, np.sqrt(variance) * grid.scale)
+        summary["Displacement SD"] = f"median {median:.3g} {geometry.unit} over the anatomy"
+    finish(folder, record | {"figures": figures}, "Simulated cohort", summary)
+
+
+def _add_variability(folder: ResultFolder, scan: Scan, sd: NDArray[Any]) -> float:
+    region, label = foreground(scan.data), f"SD ({scan.geometry.unit})"
+    figure = plot_maps({"Variability of the drawn maps": sd}, scan.geometry, label, scan.data, region)
+    folder.add_figure("variability.png", figure, "The standard deviation of the displacement along an axis.")
+    return float(np.median(sd[region]))

@@ -1,5 +1,6 @@
 """Runs `sepda_moment` as a mermaid script would, for the demo."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +15,21 @@ from .results import fitted_noise, noise_fit
 from .settings import NoiseSettings
 
 
-def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid) -> Fit:
-    """The amplitudes of `layout` on which mermaid's optimizer ends, with the drift known."""
+def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid, model: dict[str, Any]) -> Fit:
+    """The amplitudes of `layout` on which mermaid's optimizer ends, with the drift known.
+
+    `model` is the JSON value of `model.registration_model`, of which the smoother counts.
+    """
     with quiet():
         from mermaid.module_parameters import ParameterDict
         from mermaid.simple_interface import RegisterImagePair
 
         noise = NoiseSettings.describing(layout).model_dump(exclude_none=True)
         params, pair = ParameterDict(), RegisterImagePair()
-        params.ext = {"model": {"registration_model": {"noise": noise, "momentum": {"freeze": True}}}}
+        ours = {"noise": noise, "momentum": {"freeze": True}, "forward_model": deepcopy(model.get("forward_model", {}))}
+        params.ext = {"model": {"registration_model": ours}}
         if momentum is not None:
-            pair.set_model_parameters({"m": torch.from_numpy(momentum)[None]})
+            pair.set_model_parameters({"m": torch.as_tensor(momentum).float()[None]})
         source, targets = template[None, None], images[:, None]
         pair.register_images(source, targets, np.array(grid.step), "sepda_moment", params=params, visualize_step=None)
         return replace(noise_fit(pair), noise=fitted_noise(pair))

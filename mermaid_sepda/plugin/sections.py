@@ -13,6 +13,8 @@ MERMAID_KEYS = frozenset(
     {"type", "env", "loss", "regularizer", "similarity_measure", "smoother", "spline_order", "use_CFL_clamping"}
     | {"forward_model", "forward_modelF", "shooting_vector_momentum"}
 )
+SECTIONS = ("noise", "momentum", "estimation", "sampling", "laplace")
+"""Of all our models, since one file may serve several."""
 
 
 def _is_given(key: str, value: object) -> bool:
@@ -63,7 +65,8 @@ def read_sections(model: Mapping[str, Any], kinds: Mapping[str, type[Section]]) 
     """
     paths = {key: f"{name}.{key}" for name, kind in kinds.items() for key in kind.model_fields} | {k: k for k in kinds}
     for key, value in model.items():
-        if _is_given(key, value) and key not in MERMAID_KEYS and key not in kinds:
+        ours = key in kinds or (key in SECTIONS and isinstance(value, Mapping))
+        if _is_given(key, value) and key not in MERMAID_KEYS and not ours:
             for match in get_close_matches(key.lower(), paths.keys() - MERMAID_KEYS, 1):
                 raise InputError(
                     f'Setting {ROOT}: unknown key "{key}". Did you mean "{paths[match]}"? '

@@ -95,6 +95,16 @@ def plot_amplitudes(
     return figure
 
 
+def plot_convergence(history: Sequence[float], step: str) -> Figure:
+    figure = Figure((8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(np.arange(1, len(history) + 1), 100 * np.asarray(history), "k.-", linewidth=1, markersize=4)
+    scale = {"yscale": "log"} if 0 < 30 * min(history) < max(history) else {"ylim": (0, None)}
+    axes.set(xlabel=step, ylabel="unexplained variance (%)", **scale)
+    axes.locator_params("x", integer=True)
+    return figure
+
+
 def plot_atypicality(names: Sequence[str], scores: NDArray[Any], named: int = 3) -> Figure:
     """The subjects in rising order of their score, the last few by name."""
     figure = Figure((8, 3), layout="constrained")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..estimation.fit import Fit
 from ..noise.families import Noise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
-from .figures import foreground, plot_amplitudes, plot_atypicality, plot_maps
+from .figures import foreground, plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
 from .folder import ResultFolder
 from .record import StoredNoise, plain
 
@@ -60,6 +60,11 @@ def add_fit(
         "Noise": f"{len(constrained)} amplitudes, {constrained.sum()} of them constrained by the images",
         "Displacement SD": f"median {median:.3g}, largest {largest:.3g} {unit}, over the anatomy",
     }
+    figures = {"subjects": fit.count, "median_sd": median, "largest_sd": largest}
+    if variances := fit.variance_images():
+        observed, predicted = map(plain, variances)
+        share = figures["predicted_over_observed"] = _add_variances(folder, observed, predicted, geometry, mask)
+        findings["Image variance"] = f"the fitted noise predicts {share:.0%} of what is observed"
     if fit.explained_variance is not None:
         findings["Explained"] = f"{fit.explained_variance:.0%} of held-out subjects' difference from their reference"
     if fit.atypicality is not None:
@@ -69,8 +74,30 @@ def add_fit(
         caption = "Each subject's squared deformation over what the model expects. Typical subjects are near 1."
         folder.add_figure("subjects.png", plot_atypicality(short, scores), caption)
         findings["Most atypical"] = f"{short[scores.argmax()]} ({scores.max():.3g}; typical is 1)"
-    figures = {"subjects": fit.count, "median_sd": median, "largest_sd": largest}
-    return findings, figures | {"explained_variance": fit.explained_variance}
+    if fit.history:
+        caption = (
+            "Convergence: what the subjects' registrations leave of the images' variance. "
+            "It steps up wherever the fit moves on to a finer resolution."
+        )
+        folder.add_figure("convergence.png", plot_convergence(fit.history, "round of registration"), caption)
+    return findings, figures | {"explained_variance": fit.explained_variance, "history": list(fit.history)}
+
+
+def _add_variances(
+    folder: ResultFolder, observed: NDArray[Any], predicted: NDArray[Any], geometry: Geometry, mask: NDArray[Any] | None
+) -> float:
+    """Returns the predicted variance over the observed, summed within the mask."""
+    write_image(folder.image("variance_observed"), observed, geometry)
+    write_image(folder.image("variance_predicted"), predicted, geometry)
+    maps = {"Observed": np.sqrt(observed.clip(0)), "Predicted by the fitted noise": np.sqrt(predicted.clip(0))}
+    caption = (
+        "The variance of intensity between subjects, shown as its square root. What is observed beyond the prediction "
+        "is pixel noise, a difference in contrast, or anatomy too fine for the noise fields."
+    )
+    figure = plot_maps(maps, geometry, "SD of intensity", region=mask, colours="magma")
+    folder.add_figure("variance.png", figure, caption)
+    inside = ... if mask is None else mask
+    return float(predicted[inside].sum() / observed[inside].sum().clip(np.finfo(np.float32).tiny))
 
 
 def _add_amplitudes(folder: ResultFolder, fit: Fit, geometry: Geometry, unit: str) -> NDArray[np.bool_]:

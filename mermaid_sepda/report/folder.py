@@ -2,40 +2,79 @@
 
 import json
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, Self
 
-from ..errors import InputError
+from filelock import FileLock, Timeout
+
+from .. import __version__
+from ..errors import InputError, SepdaError
 from ..plugin.image_io import Geometry
 from ..plugin.image_io.writing import holds_fields
 from .page import write_page
-from .record import RECORD, read_record
+from .progress import digest, written
+from .record import RECORD, read_json, read_record
 from .tables import Columns, write_table
+
+UNFINISHED = ".unfinished"
 
 
 class ResultFolder:
-    """Refuses at once a folder that holds anything, unless `overwrite` is set.
+    """Refuses a folder that holds anything, unless `overwrite` is set, or `resume` for a run with the same `options`.
 
     Then the files of an earlier run of the same command are replaced, and other files are left alone.
     """
 
-    def __init__(self, path: Path, command: str, overwrite: bool = False, suffix: str = ".nii.gz") -> None:
-        self.path, self.command, self.overwrite, self.suffix = path, command, overwrite, suffix
+    def __init__(
+        self,
+        path: Path,
+        command: str,
+        overwrite: bool = False,
+        suffix: str = ".nii.gz",
+        resume: bool = False,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.path, self.command, self.overwrite, self.suffix, self.resume = path, command, overwrite, suffix, resume
         self.figures: dict[Path, str] = {}
         self.tables: dict[str, Columns] = {}
-        self._earlier_files()
+        self.finished = False
+        self.resumable = False
+        self._run = {"command": command, "options": options or {}}
+        self._work = path / UNFINISHED
+        self._aside, self._progress = self._work / "files", self._work / "progress"
+        self._resumed = False
 
     def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, but --out names a folder.")
         self._created = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._aside = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=self.path))
+        self._work.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock = FileLock(self._work / "lock").acquire(timeout=0).lock
+        except Timeout:
+            raise InputError(f"Another run is writing to {self.path}.") from None
+        try:
+            self._open()
+        except BaseException:
+            self._close(keep=self._has_progress())
+            raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._aside, ignore_errors=True)
-        if self._created and not any(self.path.iterdir()):
-            self.path.rmdir()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Work is kept after an interruption. It would be no use after a fault in the input, unless it came earlier."""
+        self.resumable = self._has_progress() and not isinstance(error, SepdaError)
+        self._close(keep=self.resumable or (self._resumed and self._has_progress()))
+
+    def progress(self, *inputs: Any) -> Path:
+        """The folder in which to keep work for `--resume`. It must have been done on these same `inputs`."""
+        own = self._progress / digest(__version__, *inputs)
+        if not own.exists() and self._has_progress():
+            raise InputError(
+                f"The input files have changed since the run in {self.path} began. "
+                "Restore them, or start again with --overwrite in place of --resume."
+            )
+        own.mkdir(parents=True, exist_ok=True)
+        return own
 
     def file(self, name: str) -> Path:
         (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
@@ -53,32 +92,67 @@ class ResultFolder:
         write_table(self.file(name), self.tables[name])
 
     def add_figure(self, name: str, figure: Any, caption: str) -> None:
-        figure.savefig(self.file(name), dpi=130, bbox_inches="tight")
+        figure.savefig(self.file(name), dpi=130, bbox_inches="tight", pil_kwargs={"compress_level": 3})
         self.figures[self.file(name)] = caption
 
     def finish(self, record: dict[str, Any], title: str, summary: dict[str, str]) -> None:
-        """Write the page and the record, and move everything in, the record last."""
-        write_page(self.file("report.html"), title, summary, self.figures, self.tables)
-        names = sorted(file.relative_to(self._aside).as_posix() for file in self._aside.rglob("*") if file.is_file())
-        self.file(RECORD).write_text(json.dumps({**record, "files": names}, indent=1, allow_nan=False))
-        for file in self._earlier_files():
-            file.unlink(missing_ok=True)
-        for name in [*names, RECORD]:
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._aside / name).replace(self.path / name)
+        """Write the page and the record, and move everything in."""
+        write_page(self.file("report.html"), title, summary, self.figures, self.tables, record)
+        names = sorted(
+            file.relative_to(self._aside).as_posix() for file in self._aside.rglob("[!.]*") if file.is_file()
+        )
+        with written(self.file(RECORD)) as partial:
+            partial.write_text(json.dumps(record | self._run | {"files": names}, indent=1, allow_nan=False))
+        self._publish(names)
 
-    def _earlier_files(self) -> list[Path]:
-        """What the last run here wrote. Left behind, its surplus images would pass for part of the new result."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, but --out names a folder.")
-        if not self.path.exists() or all(entry.name.startswith(".") for entry in self.path.iterdir()):
-            return []
-        if not self.overwrite:
-            raise InputError(f"{self.path} is not empty. Name another folder, or add --overwrite.")
-        if not (self.path / RECORD).exists():
-            return []
-        record = read_record(self.path / RECORD)
-        if record.get("command") != self.command:
-            raise InputError(f"{self.path} holds the results of sepda {record.get('command')}. Name another folder.")
-        files = [self.path / str(name) for name in record.get("files", [])]
-        return [file for file in files if file.parent.resolve().is_relative_to(self.path.resolve())]
+    def _open(self) -> None:
+        begun, complete = self._work / "run.json", self._aside / RECORD
+        same = self.resume and begun.exists() and read_json(begun) == self._run
+        if complete.exists() and (same or self.overwrite):  # it was cut off while its files were moved in
+            self._publish(read_record(complete)["files"])
+            same = False
+        if same:
+            self._resumed = True
+        elif self._has_progress() and not self.overwrite:
+            advice = "Repeat its options" if self.resume else "Add --resume to finish it"
+            raise InputError(f"{self.path} holds an unfinished run. {advice}, or add --overwrite to start again.")
+        elif self.resume and (self.path / RECORD).exists() and self._run.items() <= self._record().items():
+            self.finished = True
+        elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            if not self.overwrite:
+                raise InputError(f"{self.path} is not empty. Name another folder, or add --overwrite.")
+            if (self.path / RECORD).exists() and (other := self._record().get("command")) != self.command:
+                raise InputError(f"{self.path} holds the results of sepda {other}. Name another folder.")
+        if not (same and self._has_progress()):
+            for folder in (self._progress, self._aside):
+                shutil.rmtree(folder, ignore_errors=True)
+            with written(begun) as partial:
+                partial.write_text(json.dumps(self._run))
+
+    def _record(self) -> dict[str, Any]:
+        return read_record(self.path / RECORD)
+
+    def _has_progress(self) -> bool:
+        return (self._aside / RECORD).exists() or any(self._progress.glob("*/*.npz"))
+
+    def _publish(self, names: list[str]) -> None:
+        """Can be cut off and run again. The folder has a record only while all of that record's files are there."""
+        shutil.rmtree(self._progress, ignore_errors=True)
+        replaced = self._work / "replaced.json"
+        if (self.path / RECORD).exists():
+            (self.path / RECORD).replace(replaced)
+        if replaced.exists():  # left behind, the last run's surplus images would pass for part of this result
+            for name in set(map(str, read_record(replaced).get("files", []))) - set(names):
+                if (self.path / name).parent.resolve().is_relative_to(self.path.resolve()):
+                    (self.path / name).unlink(missing_ok=True)
+        for name in [*names, RECORD]:
+            if (self._aside / name).exists():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._aside / name).replace(self.path / name)
+
+    def _close(self, keep: bool) -> None:
+        self._lock.release()
+        if not keep:
+            shutil.rmtree(self._work, ignore_errors=True)
+            if self._created and not any(self.path.iterdir()):
+                self.path.rmdir()

@@ -12,7 +12,7 @@ from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write
 from ..uncertainty.posterior import Posterior
 from ..uncertainty.reading import nearest
 from ..uncertainty.registration import Registration
-from .figures import PLANES, foreground, plot_maps, viewing
+from .figures import PLANES, foreground, plot_convergence, plot_maps, viewing
 from .folder import ResultFolder
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum
@@ -51,6 +51,9 @@ def add_match(
     shown = {name: match.gain * image + match.offset for name, image in moving.items()} | {"target": target}
     caption = "The source before and after registration, in the target's intensities, and the target."
     folder.add_figure("match.png", plot_maps(shown, geometry, "intensity", colours="gray"), caption)
+    if match.history:
+        caption = "Convergence: what the map leaves of the target's variance, from coarse to fine resolution."
+        folder.add_figure("convergence.png", plot_convergence(match.history, "iteration"), caption)
     counted = np.ones(target.shape, bool) if mask is None else mask
     before, after = (float(np.corrcoef(image[counted], target[counted])[0, 1]) for image in moving.values())
     findings = {

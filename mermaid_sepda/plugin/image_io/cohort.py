@@ -1,5 +1,6 @@
 """Many image files as one lazily read sequence on one grid and one intensity scale."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -55,6 +56,7 @@ class _Member:
     name: str
     geometry: Geometry
     levels: Levels
+    checksum: int
 
 
 class Cohort:
@@ -79,7 +81,9 @@ class Cohort:
         room = KEPT_BYTES
         for path in progress(find_images(paths), "Reading"):
             scans = read_images(path)
-            self._members += [_Member(path, i, s.name, s.geometry, Levels.of(s)) for i, s in enumerate(scans)]
+            for i, scan in enumerate(scans):
+                checksum = zlib.crc32(np.ascontiguousarray(scan.data).data)
+                self._members.append(_Member(path, i, scan.name, scan.geometry, Levels.of(scan), checksum))
             room -= len(scans) * scans[0].data.nbytes
             if room > 0:
                 self._kept[path] = scans
@@ -119,6 +123,12 @@ class Cohort:
         """A member as its file has it."""
         member = self._members[index]
         return (self._kept.get(member.path) or self._read_again(member.path))[member.frame]
+
+    def contents(self) -> list[Any]:
+        """Arrays that differ if the reference, any member or its place does."""
+        places = [np.column_stack([placement.matrix, placement.offset]) for placement in self.placements]
+        checksums = np.array([member.checksum for member in self._members])
+        return [self.reference.data, self.geometry.steps, np.array(places), checksums]
 
     def coverage(self) -> NDArray[np.bool_]:
         """The voxels that every member has data for."""

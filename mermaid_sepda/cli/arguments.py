@@ -1,0 +1,31 @@
+"""The options that several commands share, as typer declares them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+MAX_SAMPLES = 100_000
+
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for the results: new or empty.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier run's results in DIR.")]
+Resume = Annotated[bool, Option("--resume", help="Finish the same command's interrupted run in DIR.")]
+Format = Annotated[Literal["nii.gz", "nii", "nrrd", "mha"], Option(help="The format of the images written.")]
+Device = Annotated[str, Option(metavar="NAME", help="Where to compute: cpu, cuda, cuda:1, ...")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler's address, or its scheduler file.")]
+Settings = Annotated[Path | None, Option(metavar="JSON", help="mermaid settings; see `sepda settings`.")]
+Noise = Annotated[Path | None, Option(metavar="JSON", help="An earlier result.json, or a settings file with noise.")]
+Momentum = Annotated[Path | None, Option(metavar="FILE", help="The drift, as estimate or register wrote it.")]
+Mask = Annotated[Path | None, Option(metavar="FILE", help="An image that is 0 where the scans are to be ignored.")]
+Seed = Annotated[
+    int | None, Option(min=0, max=2**63 - 1, metavar="N", help="The seed of any random draws.  [default: 0]")
+]
+Align = Annotated[
+    Literal["auto", "world", "centre", "rigid", "affine"],
+    Option(help="Place images by their headers' coordinates, by their centres, or by a fitted motion."),
+]
+Source = Annotated[Path, Argument(help="The moving image.")]
+Target = Annotated[Path, Argument(help="The fixed image, on whose grid the results lie.")]
+Labels = Annotated[Path | None, Option(metavar="FILE", help="Labels of the source or template, to deform with it.")]
+Landmarks = Annotated[Path | None, Option(metavar="CSV", help="Target points: x, y, z or col, row, slice.")]
+Affine = Annotated[bool | None, Option(help="Fit an affine part too.  [default: affine]")]

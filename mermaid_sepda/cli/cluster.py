@@ -1,0 +1,59 @@
+"""`--scheduler`: a Dask cluster as the client of `simulate` and `estimate`."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..parallel import Client
+
+CONNECT_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class _Cluster:
+    client: Any
+
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")  # unlike scattered data, it outlives a worker
+            return self.client.submit(function, *args, pure=False)  # no task repeats, so none is worth hashing
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[Client | None]:
+    """The cluster at `address`, or the one that a scheduler file of that name describes. None without an address."""
+    if address is None:
+        yield None
+        return
+    try:
+        import distributed
+        from distributed.comm import CommClosedError
+    except ImportError as error:
+        raise InputError('--scheduler needs Dask. In the project\'s folder, run: pip install ".[dask]"') from error
+    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+    if address.endswith(".json") and not Path(address).is_file():
+        raise InputError(f"--scheduler {address}: there is no such scheduler file.")
+    where = {"scheduler_file" if Path(address).is_file() else "address": address}
+    try:
+        client: Any = distributed.Client(**where, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address} cannot be reached: {error}.") from error
+    with client:
+        try:
+            if not client.nthreads():
+                print(f"Waiting for a worker to join {address} ...", file=sys.stderr)
+                client.wait_for_workers(1)
+            yield _Cluster(client)
+        except distributed.KilledWorker as error:
+            raise ConnectionError(f"The workers of {address} keep dying on one task. Give them more memory.") from error
+        except (CancelledError, CommClosedError, distributed.client.ClosedClientError) as error:
+            raise ConnectionError(f"The connection to {address} was lost.") from error
+        except ModuleNotFoundError as error:
+            raise ConnectionError(f"The workers of {address} need this same environment: {error}.") from error

@@ -1,0 +1,93 @@
+"""A real Dask cluster on loopback, with two worker processes."""
+
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+import mermaid_sepda as sepda
+from mermaid_sepda.cli import cluster as scheduler_option
+from mermaid_sepda.plugin import image_io as io
+from tests.cli_cases import NOISE, furnish, sepda_command
+
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return furnish(tmp_path_factory.mktemp("cluster"), 40)
+
+
+@pytest.fixture(scope="module")
+def client():
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def executed(client):
+    return client.run(lambda dask_worker: dask_worker.state.executed_count)
+
+
+def test_the_commands_give_the_same_results_on_a_cluster(home, client, tmp_path):
+    template, noise = home / "template.nii.gz", ["--noise", home / "noise.json"]
+    client.write_scheduler_file(str(tmp_path / "scheduler.json"))
+    options = ["--count", 40, "--seed", 3, "--scheduler", tmp_path / "scheduler.json"]
+    sepda_command("simulate", template, *noise, *options, "--out", tmp_path / "drawn")
+    there, here = (np.array(list(io.Cohort([folder / "drawn/images"]))) for folder in (tmp_path, home))
+    np.testing.assert_allclose(there, here, atol=1e-3)
+    drawing = sum(executed(client).values())
+
+    for name, where in (("here", []), ("there", ["--scheduler", client.scheduler.address])):
+        sepda_command("estimate", template, home / "drawn/images", *noise, *where, "--out", tmp_path / name)
+    assert 0 < drawing < sum(executed(client).values())
+    there, here = (sepda.load_noise(tmp_path / name).amplitudes for name in ("there", "here"))
+    assert there == pytest.approx(here, rel=1e-4)
+
+
+class Killing:
+    """A client whose task number `at` kills the worker that first takes it up."""
+
+    def __init__(self, client, at, mark):
+        self.client, self.left, self.mark = client, at, mark
+
+    def submit(self, function, *args):
+        self.left -= 1
+        mark = self.mark
+
+        def fatal(*args):
+            if not mark.exists():
+                mark.write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*args)
+
+        return self.client.submit(function if self.left else fatal, *args)
+
+
+def test_a_worker_killed_midway_changes_nothing(home, client, tmp_path):
+    template, noise = io.read_image(home / "template.nii.gz").data, sepda.GaussianNoise(**NOISE)
+    here = sepda.simulate(template, noise, count=400, seed=1)
+    there = sepda.simulate(template, noise, count=400, seed=1, client=Killing(client, 3, tmp_path / "drawing"))
+    np.testing.assert_allclose(there.maps, here.maps, atol=1e-6)
+    np.testing.assert_allclose(there.images, here.images, atol=1e-3)
+
+    clients = None, Killing(client, 3, tmp_path / "fitting")
+    alone, shared = (sepda.estimate(template, here.images[:40], noise, client=client) for client in clients)
+    assert shared.noise.amplitudes == pytest.approx(alone.noise.amplitudes, rel=1e-4)
+    killed = {int((tmp_path / name).read_text()) for name in ("drawing", "fitting")}
+    assert len(killed) == 2 and not killed & {os.getpid(), *client.run(os.getpid).values()}
+
+
+def test_a_scheduler_that_is_not_there_is_named(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler_option, "CONNECT_SECONDS", 0.3)
+    command = ["simulate", home / "template.nii.gz", "--noise", home / "noise.json", "--out", tmp_path / "out"]
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(sepda.InputError, match=r"--scheduler .* cannot be reached"):
+            sepda_command(*command, "--scheduler", f"tcp://127.0.0.1:{closed.getsockname()[1]}")
+    assert not (tmp_path / "out").exists()
