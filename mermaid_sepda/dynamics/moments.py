@@ -113,7 +113,7 @@ def image_moments(
 def quadrature_order(grid: Grid, covariance: Tensor) -> int:
     """Enough points that the widest law still meets the template about every other voxel."""
     widest = max(float(covariance[i, i].detach().max().sqrt()) / h for i, h in enumerate(grid.step))
-    return min(MAX_ORDER[grid.dim], math.ceil(2 + 2.5 * widest))
+    return min(MAX_ORDER[grid.dim], math.ceil(2 + 3.5 * widest))
 
 
 @lru_cache(16)

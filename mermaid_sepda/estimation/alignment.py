@@ -43,15 +43,15 @@ class Alignment:
         self.noise = measure(sums, view.weight)
         self.history.append(self.noise.level)
 
-    def sweep(self, view: View, subjects: Sequence[int], slack: float) -> None:
-        """Improves the registrations of `subjects`, to `slack` times the tolerance."""
-        for _ in self._register(self._shared(view, slack), view, subjects, ""):
+    def sweep(self, view: View, subjects: Sequence[int]) -> None:
+        """Improves the registrations of `subjects`."""
+        for _ in self._register(self._shared(view), view, subjects, ""):
             pass
 
-    def learn(self, view: View, subjects: Sequence[int], slack: float) -> None:
+    def learn(self, view: View, subjects: Sequence[int]) -> None:
         """As `sweep`, and then updates the residuals' size, the drift and the prior."""
         sums, recovered = view.weight.new_zeros(3, *view.weight.shape), torch.zeros_like(self.prior.probes())
-        for batch, (tallied, probed) in self._register(self._shared(view, slack), view, subjects, "lessons"):
+        for batch, (tallied, probed) in self._register(self._shared(view), view, subjects, "lessons"):
             sums += tallied
             recovered += probed * (len(batch) / len(subjects))
         self.noise = measure(sums, view.weight)
@@ -62,7 +62,7 @@ class Alignment:
 
     def evidence(self, view: View, progress: Callable[[float], object]) -> list[Evidence]:
         """Finishes every subject's registration."""
-        everyone, shared, times = list(range(len(self.cohort))), self._shared(view, 1.0), self.study.times.tolist()
+        everyone, shared, times = list(range(len(self.cohort))), self._shared(view), self.study.times.tolist()
         groups = []
         for batch, parts in self._register(shared, view, everyone, "" if isinstance(shared, Problem) else "evidence"):
             groups += [Evidence([s], times[s], *parts[3 * i : 3 * i + 3]) for i, s in enumerate(batch) if parts]
@@ -90,8 +90,8 @@ class Alignment:
         size = min(128 * room, max(4, room * POINTS_AT_ONCE // view.weight.numel()))
         return [list(subjects[i : i + size]) for i in range(0, len(subjects), size)]
 
-    def _shared(self, view: View, slack: float) -> Stage | Problem:
-        stage = Stage(view, self.noise, self.prior, self.drift, slack)
+    def _shared(self, view: View) -> Stage | Problem:
+        stage = Stage(view, self.noise, self.prior, self.drift)
         return Problem(stage, self.references[None], self.spans[:1]) if isinstance(self.references, Tensor) else stage
 
     def _register(

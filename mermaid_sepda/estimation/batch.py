@@ -14,20 +14,23 @@ from .residuals import Residuals, tally
 from .view import Reference, View
 
 GAIN_SD = 0.1
-TOLERANCE = 0.03
+TOLERANCE = 0.08
 """The fall in negative log probability that may be left, for each parameter that the images determine."""
 ITERATIONS = 25
+INVERTED_SIZE = 700
+"""Up to this size, inverting a shared factor costs less than solving with it again and again."""
+FAR_OFF = 2.0
+FIRST_ITERATIONS = 5
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What all subjects share in a sweep. `drift` is the prior's mean; the tolerance is multiplied by `slack`."""
+    """What all subjects share in a sweep. `drift` is the prior's mean."""
 
     view: View
     noise: Residuals
     prior: Prior
     drift: Float[Tensor, " k"]
-    slack: float
 
     @property
     def intensity_precision(self) -> Tensor:
@@ -47,6 +50,9 @@ class Problem:
         hessian[:, :k, :k] += stage.prior.precision / spans[:, None, None]
         hessian.diagonal(dim1=1, dim2=2)[:, k:] += stage.intensity_precision
         self.factor = torch.linalg.cholesky(hessian).to(references)
+        self.inverse: Tensor | None = None
+        if len(spans) == 1 and stage.view.size <= INVERTED_SIZE:
+            self.inverse = self.solved(torch.diag(torch.ones_like(self.factor[0, 0])), back=True)
         signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (2 * len(spans), len(hessian[0]))))
         draws = self.solved(signs.to(references), back=True).view(len(spans), 2, -1).double()
         self.determined = float((draws @ self.information * draws).sum(2).mean())
@@ -54,24 +60,33 @@ class Problem:
 
     def solved(self, rows: Float[Tensor, "n size"], back: bool) -> Float[Tensor, "n size"]:
         """Applies the inverse of the Hessian's Cholesky factor, or of its transpose."""
+        if self.inverse is not None:
+            return rows @ (self.inverse if back else self.inverse.T)
         stacked = rows.view(len(self.factor), -1, rows.shape[1]).mT
         columns: Tensor = torch.linalg.solve_triangular(self.factor.mT if back else self.factor, stacked, upper=back)
         return columns.mT.reshape(rows.shape)
 
     def solve(self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor) -> Tensor:
-        """The most probable parameters."""
+        """The most probable parameters. Subjects whose residuals are still large first take a few lenient steps."""
+        residual, _, slope = self.reference.residual(start, observed)
+        lenient = self.stage.noise.lenient(residual, slope)
+        if torch.as_tensor(lenient.leniency).mean() > FAR_OFF:
+            start = self._descend(start, spans, observed, lenient, FIRST_ITERATIONS)
+        return self._descend(start, spans, observed, self.stage.noise, ITERATIONS)
+
+    def _descend(self, start: Tensor, spans: Tensor, observed: Tensor, noise: Residuals, iterations: int) -> Tensor:
         stage, k = self.stage, self.stage.view.moving
         centre, spans, firmness = spans[:, None] * stage.drift, spans[:, None], stage.intensity_precision
 
         def objective(white: Tensor) -> tuple[Tensor, Tensor]:
             parameters = start + self.solved(white, back=True)
-            misfit, gradient = self.reference.misfit(parameters, observed, stage.noise)
+            misfit, gradient = self.reference.misfit(parameters, observed, noise)
             moves, intensity = parameters[:, :k] - centre, parameters[:, k:]
             pull = torch.cat([stage.prior.pull(moves) / spans, intensity * firmness], 1)
             penalty = (pull * torch.cat([moves, intensity], 1)).sum(1) / 2
             return misfit + penalty.to(misfit), self.solved(gradient + pull.to(gradient), back=False)
 
-        white = descend(objective, torch.zeros_like(start), stage.slack * TOLERANCE * self.determined, ITERATIONS)
+        white = descend(objective, torch.zeros_like(start), TOLERANCE * self.determined, iterations)
         return start + self.solved(white, back=True)
 
     def recovered(self) -> Float[Tensor, "2 probes k"]:

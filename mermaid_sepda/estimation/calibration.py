@@ -12,7 +12,7 @@ from torch import Tensor
 from .basis import Basis
 from .likelihood import Likelihood
 
-STEPS = 8
+STEPS = 40
 
 
 def calibration(likelihood: Likelihood, parameters: Tensor, basis: Basis, time: float) -> Float[Tensor, " q"]:

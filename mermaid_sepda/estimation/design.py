@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.flow import Model
+from ..dynamics.flow import Flow, Model
 from ..dynamics.response import Response, respond
 from ..errors import InputError
 from ..geometry import separable
@@ -91,8 +91,9 @@ class Carried:
         return Design(freedom, self.horizons, self.stacked)
 
 
-def carry(model: Model, basis: Basis, times: Tensor | None = None) -> Carried:
-    response = respond(model, curved=False)
+def carry(model: Model, basis: Basis, times: Tensor | None = None, flow: Flow | None = None) -> Carried:
+    """`flow` is the model's `drift_flow`, if that is at hand."""
+    response = respond(model, flow=flow, curved=False)
     if model.momentum is None:
         return Carried(model, response, [model.time], still_columns(model.noise, basis)[None])
     horizons = sorted({model.time} if times is None else {float(times.min()), model.time, float(times.max())})

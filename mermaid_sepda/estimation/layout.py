@@ -25,7 +25,7 @@ LEAST_IMAGES = 6
 FINEST_WIDTH = 0.9
 """In gaps between the basis's knots."""
 WIDTH_STEP = 1.35
-LEVEL_STEP = 2.2
+LEVEL_STEP = 1.8
 PITCHES = (1.6, 2.0, 2.5)
 COARSE_PITCH = 1.4
 """In widths. The coarser lattices have few profiles, so they can afford to be dense."""

@@ -48,10 +48,10 @@ def match_moments(study: Study, template: Tensor, law: MapLaw, freedom: Freedom,
     def cleared(rows: Tensor) -> Tensor:
         return rows - rows @ nuisance @ nuisance.T
 
-    def linearise(variances: Tensor, order: int | None) -> tuple[Tensor, Callable[[], Tensor], int]:
+    def linearise(variances: Tensor, order: int, fixed: bool) -> tuple[Tensor, Callable[[], Tensor], int]:
         table = freedom.table(variances).expand(-1, -1, grid.dim).to(template)
         law_of_map = [law.mean_map(table).requires_grad_(), law.covariance(table).requires_grad_()]
-        order = order or quadrature_order(grid, law_of_map[1])
+        order = order if fixed else max(order, quadrature_order(grid, law_of_map[1]))
         image = image_moments(spline, grid, law_of_map[0], law_of_map[1], order)[method == "variance"]
 
         def jacobian() -> Tensor:
@@ -66,9 +66,10 @@ def match_moments(study: Study, template: Tensor, law: MapLaw, freedom: Freedom,
 
         return cleared(image.detach().flatten()[inside].double() - target), jacobian, order
 
-    variances = target.new_full((len(products),), min(grid.step) ** 2)
+    # The quadrature only gets finer, or the steps could cycle between two rules.
+    variances, order = target.new_full((len(products),), min(grid.step) ** 2), 1
     for _ in range(ITERATIONS):
-        residual, jacobian_at, order = linearise(variances, None)
+        residual, jacobian_at, order = linearise(variances, order, fixed=False)
         jacobian = jacobian_at()
         normal, step = jacobian @ jacobian.T, torch.zeros_like(variances)
         free = normal.diagonal() > FAINT**2 * normal.diagonal().quantile(0.75)
@@ -76,7 +77,7 @@ def match_moments(study: Study, template: Tensor, law: MapLaw, freedom: Freedom,
         step[free] = bounded_step(normal[free][:, free], (jacobian @ residual)[free], variances[free])
         step = step * (10 * variances.max().clamp_min(min(grid.step) ** 2) / step.max().clamp_min(1e-30)).clamp_max(1)
         while step @ normal @ step > 1e-5 * (variances @ normal @ variances + residual @ residual):
-            if linearise((variances + step).clamp_min(0), order)[0].norm() < residual.norm():
+            if linearise((variances + step).clamp_min(0), order, fixed=True)[0].norm() < residual.norm():
                 break
             step = step / 3
         else:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..dynamics.flow import Flow
 from ..dynamics.inputs import drift_of
 from ..errors import InputError
 from ..noise.families import Noise
@@ -57,7 +58,11 @@ def observe(study: Study, noise: Noise | None, headroom: float = 1.0) -> Observa
 
 def _across_subjects(study: Study, noise: Noise | None, length: float | None, trusted: bool) -> Observation:
     cohort, template, momentum = study.images, study.template, study.momentum
-    drifter = None if drift_of(momentum) is None else Drifter(study.drift_model(momentum))
+    drifter = (
+        None
+        if drift_of(momentum) is None
+        else Drifter(study.drift_model(momentum) if noise is None else study.model(noise, momentum))
+    )
     known = template is not None and momentum is not None
     if template is not None and known:
         reference = template if drifter is None else drifter.carry(template[None], drifter.displacement(1)[None])[0]
@@ -67,7 +72,7 @@ def _across_subjects(study: Study, noise: Noise | None, length: float | None, tr
     region = foreground(edge_strength(reference[None], study.grid)[0], study.mask)
     basis = choose_basis(study.grid, bounding_box(region, study.grid), length, cohort.like)
     views = pyramid(basis, study.mask)
-    carried, prior = _prior(study, noise, momentum, basis)
+    carried, prior = _prior(study, noise, momentum, basis, None if drifter is None else drifter.flow)
     alignment = Alignment(study, views[-1], reference, prior)
     _register(study, alignment, views, PILOT if known else 2 * PILOT, learn_reference=not known)
     (group,) = alignment.evidence(views[-1], lambda done: study.progress(0.4 + 0.35 * done))
@@ -119,10 +124,12 @@ def _over_time(study: Study, baselines: Cohort, noise: Noise | None, length: flo
     return Observation(groups, alignment, view, region, mean + deviation * plain_mean(baselines), momentum, carried)
 
 
-def _prior(study: Study, noise: Noise | None, momentum: Tensor | None, basis: Basis) -> tuple[Carried | None, Prior]:
+def _prior(
+    study: Study, noise: Noise | None, momentum: Tensor | None, basis: Basis, flow: Flow | None = None
+) -> tuple[Carried | None, Prior]:
     if noise is None:
         return None, Prior(basis, None)
-    carried = carry(study.model(noise, momentum), basis, study.times)
+    carried = carry(study.model(noise, momentum), basis, study.times, flow)
     return carried, Prior(basis, carried.stacked[len(carried.stacked) // 2].flatten(0, 1))
 
 
@@ -144,15 +151,15 @@ def _register(
         for done in range(rounds):
             study.progress(0.4 * everyone * (level + done / rounds) / len(views))
             before = alignment.noise.level
-            alignment.learn(view, chosen, slack=3)
+            alignment.learn(view, chosen)
             if learn_reference:
-                sharpen(alignment, view.basis, chosen)
+                sharpen(alignment, view.basis, chosen, [max(1, stride // 2) for stride in view.strides])
             if done and alignment.noise.level > SETTLED * before:
                 break
         if others and (view is not views[-1] or learn_reference):
-            alignment.sweep(view, others, slack=10)
-    if learn_reference and others:
-        sharpen(alignment, views[-1].basis, range(count))
+            alignment.sweep(view, others)
+    if learn_reference:
+        sharpen(alignment, views[-1].basis, range(count), [1] * study.grid.dim)
 
 
 def _standardised(image: Tensor, study: Study) -> Tensor:

@@ -4,7 +4,7 @@ Its size varies over the image, so it is measured point by point. Its tails are 
 lesion or an extra sulcus does not drag the tissue around it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -32,16 +32,26 @@ class Residuals:
     level: float
     weight: Tensor
     steepness: float
+    leniency: Tensor | float = 1.0
+    """For each image, how many times larger a squared residual must be to count as outlying."""
 
     @property
     def precision(self) -> Tensor:
         return self.weight * self.steepness / self.variance
 
+    def lenient(self, residual: Float[Tensor, "n *points"], slope: Tensor) -> "Residuals":
+        """For images that are still far from registered, whose every edge would otherwise be taken for an outlier."""
+        leverage, axes = slope.square().sum(1) * self.weight, tuple(range(1, residual.dim()))
+        excess = (leverage * residual.square() / self.variance).sum(axes, keepdim=True) / leverage.sum(
+            axes, keepdim=True
+        )
+        return replace(self, leniency=excess.nan_to_num(1.0).clamp_min(1))
+
     def loss(self, residual: Float[Tensor, "n *points"]) -> tuple[Float[Tensor, " n"], Tensor]:
         """The negative log likelihood of each image's residual, and its derivative."""
-        inflation = (residual.square() / (OUTLYING**2 * self.variance)).add_(1)
-        derivative = residual * (self.weight / self.variance) / inflation
-        return inflation.log_().flatten(1) @ self.weight.flatten() * (OUTLYING**2 / 2), derivative
+        inflation = residual.square().div_(OUTLYING**2 * self.variance).div_(self.leniency).add_(1)
+        derivative = (residual * (self.weight / self.variance)).div_(inflation)
+        return inflation.log_().mul_(self.leniency).flatten(1) @ self.weight.flatten() * (OUTLYING**2 / 2), derivative
 
 
 def tally(residual: Float[Tensor, "n *points"], slope: Tensor, known: Residuals | None) -> Float[Tensor, "3 *points"]:

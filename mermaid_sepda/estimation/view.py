@@ -23,7 +23,7 @@ from .residuals import Residuals
 
 BLUR = 0.5
 """In strides."""
-OVERLAP = 2.1
+OVERLAP = 1.8
 """Blurring makes neighbouring points share their noise, over this many widths along each axis."""
 GAIN_KNOTS = {2: 6, 3: 4}
 
@@ -33,7 +33,7 @@ class View:
 
     def __init__(self, basis: Basis, strides: Sequence[int], mask: Tensor | None, softness: float = 1.0) -> None:
         grid, like = basis.grid, basis.like
-        self.basis, self.grid = basis, grid
+        self.basis, self.grid, self.strides = basis, grid, tuple(strides)
         voxels = [
             np.arange(low + (high - low) % s // 2, high + 1.0, s)
             for (low, high), s in zip(basis.box, strides, strict=True)
