@@ -12,7 +12,7 @@ from mermaid_sepda.noise.covariance import field_covariance
 from mermaid_sepda.plugin.image_io import Geometry
 from mermaid_sepda.report.figures import planes, plot_atypicality
 from mermaid_sepda.report.folder import ResultFolder
-from mermaid_sepda.report.record import describe
+from mermaid_sepda.report.record import describe, read_json
 
 SLICE = Geometry((1, 21, 31), np.array([10.0, -5, 3]), np.eye(3)[:, ::-1] * [5, 2, 1.5])
 NOISES = [
@@ -140,6 +140,7 @@ def table(tmp_path):
         "\ufeffBaseline;Follow-up;Years\r\na.nii;é.nii;1,5\r\n;;\r\na.nii;c.nii;2\r\n",
         "Knee study\n\nid\tmonths\tfollow_up\tbaseline\n1\t18\té.nii\ta.nii\n2\t24\t.\\c.nii\ta.nii\n",
         'baseline, followup, years,\na.nii , é.nii, "1,5",\n# second visit\na.nii,c.nii,2,\n',
+        "```csv\nbaseline,followup,years\na.nii,e\u0301.nii,1.5\na.nii,c.nii,2\n```",
     ],
 )
 def test_pairs_as_people_save_them(table, text):
@@ -164,6 +165,21 @@ def test_pairs_as_people_save_them(table, text):
 def test_doubtful_pairs_are_named(table, text, cause):
     with pytest.raises(sepda.InputError, match=cause):
         read_pairs(table(text, "cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"a": 1,\n}', "Remove the comma"),
+        ('{\n// fine\n"a": 1}', "line 2, at '// fine'. JSON has no comments"),
+        ('{"width": 1, "width": 2}', '"width" is given twice'),
+        ("```json\n{}\n```", "line 1, at '```json'"),
+        (" ", "it is empty"),
+    ],
+)
+def test_faults_in_json_are_named(table, text, cause):
+    with pytest.raises(sepda.InputError, match=cause):
+        read_json(table(text))
 
 
 def test_landmarks_in_voxels_and_in_the_world(table):

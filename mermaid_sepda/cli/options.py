@@ -81,7 +81,7 @@ class SettingsFile:
         with self.blamed():
             if name is None:
                 return None
-            values = read_array(name, "momentum", f"{ROOT}.momentum.file")
+            values = _array(name, "momentum", f"{ROOT}.momentum.file")
             return values[0] if values.ndim == len(geometry.shape) + 2 and len(values) == 1 else values
 
     def estimator(self) -> dict[str, Any]:
@@ -110,8 +110,15 @@ def read_mask(path: Path | None, geometry: Geometry, covered: NDArray[np.bool_])
     return None if covered.all() else covered
 
 
+def _array(name: str, key: str, where: str) -> Any:
+    try:
+        return read_array(name, key, where)
+    except MemoryError as error:
+        raise InputError(f"{name} claims more values than fit in memory: {error}.") from error
+
+
 def _bare_mask(path: Path, geometry: Geometry) -> Scan:
-    values = np.squeeze(read_array(str(path), "mask", "--mask"))
+    values = np.squeeze(_array(str(path), "mask", "--mask"))
     if values.shape != geometry.shape:
         raise InputError(f"{path} has shape {values.shape}, but the images have {geometry.shape}.")
     return Scan(values, geometry, str(path))

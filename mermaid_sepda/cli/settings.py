@@ -27,9 +27,9 @@ def run(
         sections["laplace"] = read_laplace({"laplace": given.model.get("laplace", {})})
     model: dict[str, Any] = {"type": "sepda_moment"} | given.model
     if complete:
-        model |= {key: _commented(section) | _comments(model.get(key, {})) for key, section in sections.items()}
+        model |= {key: _commented(section) | _comments(model.get(key) or {}) for key, section in sections.items()}
     if seed is not None:
-        model["sampling"] = model.get("sampling", {}) | {"seed": seed}
+        model["sampling"] = (model.get("sampling") or {}) | {"seed": seed}
     whole: dict[str, Any] = {"__doc__": ABOUT} | (read_json(start) if start else {})
     whole["model"] = whole.get("model", {}) | {"registration_model": model}
     text = json.dumps(whole, indent=2)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -33,9 +34,11 @@ def read_pairs(path: Path) -> Visits:
     files: dict[str, list[Path]] = {"baseline": [], "followup": []}
     for column, found in files.items():
         for line, name in table.texts(column).items():
-            found.append(path.parent / name.replace("\\", "/"))
-            if not found[-1].exists():
-                raise InputError(f"{path}, line {line}: {found[-1]} does not exist.")
+            name = name.replace("\\", "/")  # from Windows; and macOS writes an accent as a character of its own
+            spellings = [path.parent / text for text in (name, normalize("NFC", name), normalize("NFD", name))]
+            if not (existing := [file for file in spellings if file.exists()]):
+                raise InputError(f"{path}, line {line}: {spellings[0]} does not exist.")
+            found.append(existing[0])
     intervals, seen = table.numbers(units[0]), set()
     for (line, interval), *pair in zip(intervals.items(), *files.values(), strict=True):
         if not 0 < interval * YEARS[units[0]] < 150:

@@ -18,8 +18,8 @@ SECTIONS = ("noise", "momentum", "estimation", "sampling", "laplace")
 
 
 def _is_given(key: str, value: object) -> bool:
-    """Keys that start with `_` are comments, and mermaid leaves `{}` wherever a script read a missing key."""
-    return not key.startswith("_") and not (isinstance(value, dict) and not value)
+    """Keys that start with `_` are comments, null is the default, and mermaid leaves `{}` wherever a script read a missing key."""
+    return not key.startswith("_") and value is not None and not (isinstance(value, dict) and not value)
 
 
 def _hint(key: str, choices: Collection[str]) -> str:
@@ -72,7 +72,10 @@ def read_sections(model: Mapping[str, Any], kinds: Mapping[str, type[Section]]) 
                     f'Setting {ROOT}: unknown key "{key}". Did you mean "{paths[match]}"? '
                     f"The valid sections are {', '.join(kinds)}, and mermaid's own."
                 )
-    return {name: kind.parse(model.get(name, {}), f"{ROOT}.{name}") for name, kind in kinds.items()}
+    return {
+        name: kind.parse({} if model.get(name) is None else model[name], f"{ROOT}.{name}")
+        for name, kind in kinds.items()
+    }
 
 
 def record_section(params: Any, name: str, section: Section) -> None:

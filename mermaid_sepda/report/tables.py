@@ -92,7 +92,7 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
         for start, cells in rows.items():
             if is_header(header := [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]):
                 body = {n: row for n, row in rows.items() if n > start and any(row) and row != cells}
-                body = {n: row for n, row in body.items() if any(row[1:]) or not row[0].startswith("#")}
+                body = {n: row for n, row in body.items() if any(row[1:]) or not row[0].startswith(("#", "```"))}
                 return _checked(Table(path, header, body, delimiter))
     raise InputError(f"{path} needs a header line with {expected}.")
 
