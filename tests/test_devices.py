@@ -31,8 +31,9 @@ def test_sampler_and_moments(shape, size):
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"momentum": None}, {"template": None}, {"template": None, "momentum": None}, {"noise": None}, {"method": "mean"},
-     {"learn": ("centres", "width")}, {"mask": phantom((56, 50)) > 0.05}, {"intervals": torch.linspace(0.9, 1.1, 40)}],
+    [{}, {"momentum": None}, {"template": None}, {"template": None, "momentum": None}, {"noise": None},
+     {"method": "mean"}, {"learn": ("centres", "width")}, {"mask": phantom((56, 50)) > 0.05},
+     {"intervals": torch.linspace(0.9, 1.1, 40)}],
     ids=lambda change: "+".join(change),
 )  # fmt: skip
 def test_estimate(change):

@@ -32,6 +32,7 @@ class Alignment:
         self.spans = study.times / study.time
         self.parameters = self.cohort.like.new_zeros(len(self.cohort), view.size)
         self.drift = self.spans.new_zeros(view.moving)
+        self.excess = self.cohort.like.new_zeros(len(self.cohort))
         self.history: list[float] = []
 
     def enter(self, view: View, subjects: Sequence[int]) -> None:
@@ -64,7 +65,8 @@ class Alignment:
         """Finishes every subject's registration."""
         everyone, shared, times = list(range(len(self.cohort))), self._shared(view), self.study.times.tolist()
         groups = []
-        for batch, parts in self._register(shared, view, everyone, "" if isinstance(shared, Problem) else "evidence"):
+        for batch, (excess, *parts) in self._register(shared, view, everyone, "evidence"):
+            self.excess[batch] = excess
             groups += [Evidence([s], times[s], *parts[3 * i : 3 * i + 3]) for i, s in enumerate(batch) if parts]
             progress((batch[-1] + 1) / len(everyone))
         if isinstance(shared, Problem):

@@ -68,11 +68,14 @@ class Problem:
 
     def solve(self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor) -> Tensor:
         """The most probable parameters. Subjects whose residuals are still large first take a few lenient steps."""
-        residual, _, slope = self.reference.residual(start, observed)
-        lenient = self.stage.noise.lenient(residual, slope)
-        if torch.as_tensor(lenient.leniency).mean() > FAR_OFF:
-            start = self._descend(start, spans, observed, lenient, FIRST_ITERATIONS)
+        excess = self.excess(start, observed)
+        if excess.clamp_min(1).mean() > FAR_OFF:
+            start = self._descend(start, spans, observed, self.stage.noise.lenient(excess), FIRST_ITERATIONS)
         return self._descend(start, spans, observed, self.stage.noise, ITERATIONS)
+
+    def excess(self, parameters: Tensor, observed: Tensor) -> Float[Tensor, " n"]:
+        residual, _, slope = self.reference.residual(parameters, observed)
+        return self.stage.noise.excess(residual, slope)
 
     def _descend(self, start: Tensor, spans: Tensor, observed: Tensor, noise: Residuals, iterations: int) -> Tensor:
         stage, k = self.stage, self.stage.view.moving
@@ -114,7 +117,8 @@ def register_batch(
 ) -> tuple[Tensor, ...]:
     """The subjects' parameters, and after them what `report` asks for.
 
-    "lessons" are the residuals' tally and the recovered probes. "evidence" is three tensors for each subject.
+    "lessons" are the residuals' tally and the recovered probes. "evidence" is the residuals' excess, and three
+    tensors for each subject that has its own reference.
     """
     if isinstance(shared, Problem):
         problem = shared
@@ -126,5 +130,7 @@ def register_batch(
         residual, _, slope = problem.reference.residual(found, observed)
         return found, tally(residual, slope, problem.stage.noise), problem.recovered()
     if report == "evidence":
-        return found, *[part for i, span in enumerate(spans) for part in problem.weighed(i, found[i : i + 1], span)]
+        own = () if references is None else enumerate(spans)
+        parts = [part for i, span in own for part in problem.weighed(i, found[i : i + 1], span)]
+        return found, problem.excess(found, observed), *parts
     return (found,)

@@ -10,17 +10,18 @@ from .observation import Observation
 MOST_JUDGED = 64
 
 
-def atypicality(likelihood: Likelihood, parameters: Tensor, count: int) -> Tensor:
+def atypicality(likelihood: Likelihood, parameters: Tensor, excess: Tensor) -> Tensor:
     """Each subject's squared deformation over what the model expects, which is near 1 if the subject is typical.
 
-    It is the larger of that ratio along the noise fields and that in all that the image shows.
+    It is the largest of that ratio along the noise fields, that in all the deformation that the image shows, and the
+    `excess` of what no deformation explains.
     """
-    ratios = parameters.new_zeros(count)
+    ratios = parameters.new_zeros(len(excess))
     for law in likelihood.marginals(parameters):
         along = (law.matched - law.endpoints @ law.overlap).square() @ law.variances
         expected = (law.posterior * law.overlap).sum().clamp_min(1)
         ratios[law.group.subjects] = torch.maximum(along / expected, law.distances() / len(law.diagonal))
-    return ratios
+    return torch.maximum(ratios, excess)
 
 
 def explained_variance(observation: Observation, likelihood: Likelihood, parameters: Tensor, free: Tensor) -> float:

@@ -129,7 +129,7 @@ def _by_likelihood(study: Study, seen: Observation, model: Model, freedom: Freed
         summarise(study, model, seen.template, fitted.scaled(factors), freedom, MapLaw(carried.response)),
         explained_variance=explained,
         history=tuple(seen.alignment.history),
-        atypicality=study.out(atypicality(likelihood, parameters, len(study.images))),
+        atypicality=study.out(atypicality(likelihood, parameters, seen.alignment.excess)),
         negative_log_likelihood=Objective(likelihood, parameters, factors),
     )
 

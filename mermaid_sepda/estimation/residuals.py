@@ -39,13 +39,14 @@ class Residuals:
     def precision(self) -> Tensor:
         return self.weight * self.steepness / self.variance
 
-    def lenient(self, residual: Float[Tensor, "n *points"], slope: Tensor) -> "Residuals":
+    def excess(self, residual: Float[Tensor, "n *points"], slope: Tensor) -> Float[Tensor, " n"]:
+        """Each image's squared residual over the usual, where it has edges."""
+        leverage = (slope.square().sum(1) * self.weight).flatten(1)
+        return (leverage * (residual.square() / self.variance).flatten(1)).sum(1) / leverage.sum(1).clamp_min(1e-30)
+
+    def lenient(self, excess: Float[Tensor, " n"]) -> "Residuals":
         """For images that are still far from registered, whose every edge would otherwise be taken for an outlier."""
-        leverage, axes = slope.square().sum(1) * self.weight, tuple(range(1, residual.dim()))
-        excess = (leverage * residual.square() / self.variance).sum(axes, keepdim=True) / leverage.sum(
-            axes, keepdim=True
-        )
-        return replace(self, leniency=excess.nan_to_num(1.0).clamp_min(1))
+        return replace(self, leniency=excess.clamp_min(1).view(-1, *[1] * self.weight.dim()))
 
     def loss(self, residual: Float[Tensor, "n *points"]) -> tuple[Float[Tensor, " n"], Tensor]:
         """The negative log likelihood of each image's residual, and its derivative."""
