@@ -18,7 +18,7 @@ SECTIONS = ("noise", "momentum", "estimation", "sampling", "laplace")
 
 
 def _is_given(key: str, value: object) -> bool:
-    """Keys that start with `_` are comments, null is the default, and mermaid leaves `{}` wherever a script read a missing key."""
+    """Keys that start with `_` are comments, null is the default, and mermaid leaves `{}` for a key it missed."""
     return not key.startswith("_") and value is not None and not (isinstance(value, dict) and not value)
 
 

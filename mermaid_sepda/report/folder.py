@@ -92,7 +92,7 @@ class ResultFolder:
         write_table(self.file(name), self.tables[name])
 
     def add_figure(self, name: str, figure: Any, caption: str) -> None:
-        figure.savefig(self.file(name), dpi=130, bbox_inches="tight", pil_kwargs={"compress_level": 3})
+        figure.savefig(self.file(name), dpi=130, pil_kwargs={"compress_level": 3})
         self.figures[self.file(name)] = caption
 
     def finish(self, record: dict[str, Any], title: str, summary: dict[str, str]) -> None:

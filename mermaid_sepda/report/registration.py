@@ -12,7 +12,7 @@ from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write
 from ..uncertainty.posterior import Posterior
 from ..uncertainty.reading import nearest
 from ..uncertainty.registration import Registration
-from .figures import PLANES, foreground, plot_convergence, plot_maps, viewing
+from .figures import PLANES, chart, foreground, plain_ticks, plot_convergence, plot_maps, viewing
 from .folder import ResultFolder
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum
@@ -72,14 +72,17 @@ def add_posterior(
     write_covariance(folder.image("covariance/covariance"), plain(post.covariance), geometry)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
-    ellipses: Any = plot_ellipses(post)
+    ellipses: Any = plot_ellipses(post, chart(5.8, 5.8, top=0.35)[1] if sd.ndim == 2 else None)
     against = viewing(geometry)[1]
     for panel, (rows, columns) in zip(ellipses.get_axes(), PLANES[len(against)], strict=True):
         panel.yaxis.set_inverted(not against[rows])
         panel.xaxis.set_inverted(against[columns])
     folder.add_figure("ellipses.png", ellipses, "Where target points may lie in the source.")
     caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
-    folder.add_figure("spectrum.png", plot_spectrum([post]), caption)
+    figure, axes = chart(top=0.35)
+    plot_spectrum(post, axes)
+    plain_ticks(axes)
+    folder.add_figure("spectrum.png", figure, caption)
     median, largest = float(np.median(sd[region])), float(sd[region].max())
     findings = {"Displacement SD": f"median {median:.3g}, largest {largest:.3g} {geometry.unit}, over the anatomy"}
     return findings, {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}

@@ -116,7 +116,7 @@ class Placement:
             offset = (np.array(own.shape) - 1) / 2 - matrix @ (np.array(common.shape) - 1) / 2
             offset = np.floor(offset) if _whole(matrix) else offset  # half a voxel is not worth the blur
         placement = cls(own, common, matrix, offset.round() if _whole(offset) else offset)
-        if placement.overlap() < LEAST_OVERLAP:
+        if not placement.identical and placement.overlap() < LEAST_OVERLAP:
             raise InputError(
                 f"{name} barely overlaps the image that it is compared with, by their headers. "
                 "Bring them into one space, or use --align centre or rigid."
