@@ -71,7 +71,7 @@ ROWS = [
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    seeds = range(parser.parse_args().seeds)
+    seeds = range(100, 100 + parser.parse_args().seeds)
     print(f"{'image':6} {'deformation':20} {'drift':6} {'noise':19} covered  (range)   median SD  rms error")
     for row in ROWS:
         covered, sd, error = np.array([trial(*row, seed) for seed in seeds]).T

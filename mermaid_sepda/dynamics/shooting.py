@@ -44,7 +44,7 @@ def runge_kutta(decay: Callable[[State], State], state: State, dt: float) -> Sta
 
 def stable_steps(band: Band, momentum: Float[Tensor, "d *nodes"]) -> int:
     """How many steps the finest wave of the band needs at the initial velocity."""
-    cells = (band.smooth(momentum) / per_axis(band.step, momentum)).abs().sum(0).max()
+    cells = (band.smooth(momentum.detach()) / per_axis(band.step, momentum)).abs().sum(0).max()
     return max(1, math.ceil(math.pi * float(cells) / STABLE_PHASE))
 
 

@@ -1,54 +1,66 @@
-"""How far the source's edges can be believed, place by place.
+"""How far the source's edges can be believed, place by place and direction by direction.
 
 The Gauss-Newton Hessian counts every edge of the source as information. An edge that the target does not share, be it
 noise or another person's sulcus, says nothing: integrating by parts shows that the true curvature of the mismatch
-is the product of the two images' gradients. So the source's gradient is scaled by the local share of it that the
-target repeats, and scaled again where the residual is louder than the image's average.
+is the product of the two images' gradients. So along each axis of the local structure tensor, the source's gradient
+is scaled by the share of it that the target repeats, and scaled again where the residual is louder than on average.
+A fit lines up some unrelated texture by chance, which is how a wrong local optimum looks, so a low share counts as
+almost none.
 """
 
-import math
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..geometry import separable
-from ..geometry.band import Band
 from .energy import Energy, State
+from .pair import Pair
+from .patches import Patches
 
-NEIGHBOURHOOD = 0.04  # units
+CHANCE, SURE = 0.6, 0.92  # shares that count as none, and in full
+LEAST_TRUST = 0.02
+DOUBT = 1.5  # standard errors by which a share must fall short of 1
+LOUD = 1.3  # times the mean variance; white noise stays below it
 POOLING = 0.1
-LEAST_SHARE = 0.2
-
-
-def local_ratio(energy: Energy, top: Tensor, bottom: Tensor, whole: Tensor, pooling: float) -> Float[Tensor, "*grid"]:
-    """The ratio of two sums around each voxel, drawn towards `whole` where the lower sum is small."""
-    grid = energy.pair.grid
-    nodes = [min(n, max(4, math.ceil(1.5 * p / NEIGHBOURHOOD))) for n, p in zip(grid.shape, grid.period, strict=True)]
-    band = Band(grid, nodes, energy.deformation.modes.kernel, top)
-    axes = zip(grid.shape, band.axes, grid.step, strict=True)
-    blurs = separable.tensors([separable.gaussian_blur(n, x / h, max(2, NEIGHBOURHOOD / h)) for n, x, h in axes], top)
-    top, bottom = separable.apply(blurs, torch.stack([top, bottom]))
-    pooled = pooling * bottom.square().sum() / bottom.sum()
-    return band.interpolate((top + pooled * whole) / (bottom + pooled))
 
 
 def believed(energy: Energy, state: State) -> State:
     """`state` with the image gradient that the posterior counts on."""
     pair, residual = energy.pair, state.residual
-    own = pair.whitening(residual.gain * residual.warped * pair.weight)
-    shared, edges = torch.zeros_like(own), torch.zeros_like(own)
-    for axis, step in enumerate(pair.step):
-        both = (pair.weight * pair.weight.roll(1, axis)).index_fill_(axis, own.new_zeros(1, dtype=torch.long), 0)
-        slope, missed = ((image - image.roll(1, axis)) * both / step for image in (own, residual.values))
-        shared.addcmul_(slope, slope - missed)
-        edges.addcmul_(slope, slope)
+    edges = residual.slopes.square().sum(0)
     if not edges.sum() > 0:
         return state
-    share = local_ratio(energy, shared, edges, shared.sum() / edges.sum(), POOLING).clamp(LEAST_SHARE, 1)
-    edges = residual.slopes.square().sum(0)
-    squares = edges * residual.values.square()
+    patches, squares = Patches(pair.grid, edges), edges * residual.values.square()
     variance = (squares.sum() / edges.sum()).clamp_min(1e-12)
-    louder = (local_ratio(energy, squares, edges, variance, POOLING) / variance).clamp_min(1)
-    return replace(state, residual=replace(residual, slopes=residual.slopes * share * louder.rsqrt()))
+    louder = (patches.ratio(squares, edges, variance, POOLING) / (LOUD * variance)).clamp_min(1)
+
+    own = _slopes(pair, pair.whitening(residual.gain * residual.warped * pair.weight))
+    missed = _slopes(pair, residual.values)
+    pairs = (own, own), (own, missed), (missed, missed)
+    tensors = [torch.stack([patches.mean(row * b) for row in a]).movedim((0, 1), (-2, -1)) for a, b in pairs]
+    axes = torch.linalg.eigh(tensors[0]).eigenvectors
+    strength, lacking, noise = ((axes * (tensor @ axes)).sum(-2) for tensor in tensors)
+    strength = strength.clamp_min(1e-12 * float(strength.max()) + 1e-30)
+    shortfall = (lacking - DOUBT * (noise.relu() * strength / patches.count).sqrt()) / strength
+    trust = (1 - shortfall.clamp(0, 1)) * louder.rsqrt()[..., None]
+    trust = (trust * ((trust - CHANCE) / (SURE - CHANCE)).clamp(0, 1)).clamp_min(LEAST_TRUST)
+
+    scaling = ((axes * trust[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))
+    slopes = torch.stack([(patches.spread(row) * residual.slopes).sum(0) for row in scaling])
+    return replace(state, residual=replace(residual, slopes=slopes))
+
+
+def _slopes(pair: Pair, image: Tensor) -> Float[Tensor, "d *grid"]:
+    """The gradient at the corner before each voxel, which sees the finest texture; zero at the mask's rim."""
+    whole = pair.weight.clone()
+    for axis in range(image.dim()):
+        whole = whole * whole.roll(1, axis)
+        whole.select(axis, 0).zero_()
+    slopes = []
+    for along, step in enumerate(pair.step):
+        slope = image
+        for axis in range(image.dim()):
+            slope = (slope - slope.roll(1, axis)) / step if axis == along else (slope + slope.roll(1, axis)) / 2
+        slopes.append(slope * whole)
+    return torch.stack(slopes)

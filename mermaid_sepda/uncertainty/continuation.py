@@ -62,6 +62,7 @@ class Continuation:
         self.unknowns = like.new_zeros(grid.dim, grid.dim + 1)
         self.shot = like.new_zeros(grid.dim, *self.deformation.band.nodes)  # the shooting's displacement, on any cells
         self.barrier, self.squeeze = 1.0, Energy.squeeze
+        self.decided = 0.0  # how many unknowns the images, not the prior, decide
         self.defect: Tensor | None = None
         self.noise: NoiseLevel | None = None
 
@@ -129,7 +130,7 @@ class Continuation:
     def _enter(self, resolution: float, share: float) -> None:
         """Moves to images of another resolution, and to the modes within a share of the band's radius."""
         modes = self.prior.modes
-        source = in_contrast_of(self.source, self.target, self.mask, self.grid, self._points) if share else self.source
+        source = in_contrast_of(self.source, self.target, self.mask, self.grid, self._points, aligned=share > 0)
         self.pair, self.noise = Pair(self.grid, source, self.target, self.mask, resolution), None
         self._use_modes(int((modes.radius <= share * modes.radius[-1]).sum()) if share else 0)
 
@@ -153,10 +154,10 @@ class Continuation:
         )
         state = self.energy(torch.where(self.energy.sd > 0, self.unknowns / self.energy.sd, 0))
         self.information = Information(self.energy, state)
-        decided = self.information.determined(self.prior.variances[: self.deformation.count])
-        decided += self.grid.dim * (self.grid.dim + 1)
+        self.decided = self.information.determined(self.prior.variances[: self.deformation.count])
+        self.decided += self.grid.dim * (self.grid.dim + 1)
         left = self.options.iterations - len(self.history)
-        self.state, solved = minimise(self.energy, state, self.solver, nats * decided, left, self._report)
+        self.state, solved = minimise(self.energy, state, self.solver, nats * self.decided, left, self._report)
         self.unknowns = self.state.z * self.energy.sd
         self.shot = self.state.displacement
         return solved
@@ -169,8 +170,8 @@ class Continuation:
     def _next_noise(self, residual: Residual) -> NoiseLevel:
         """The residual's own level. On the voxels a level that the user gave takes over, by steps if it is lower."""
         if self.options.noise_sd is None or self.pair.cells != self.grid.shape:
-            return noise_level(self.pair, residual)
-        last = self.noise or noise_level(self.pair, residual)
+            return noise_level(self.pair, residual, self.decided)
+        last = self.noise or noise_level(self.pair, residual, self.decided)
         return NoiseLevel(max(self.options.noise_sd**2, last.effective / REACH), 1.0)
 
     def _adapt(self) -> bool:

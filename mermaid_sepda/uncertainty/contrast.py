@@ -13,11 +13,12 @@ from .reading import nearest
 SAMPLE, LEAST_SAMPLE = 50_000, 200
 KNOTS = 12
 FAR_BETTER, CLEARLY_BETTER = 0.5, 0.85
+UNLIKE = 0.15  # the share of the target's variance that a straight line must leave
 STIFFNESS = 1e-3
 
 
 def in_contrast_of(
-    source: Tensor, target: Tensor, mask: Tensor, grid: Grid, points: Callable[[tuple[int, ...]], Tensor]
+    source: Tensor, target: Tensor, mask: Tensor, grid: Grid, points: Callable[[tuple[int, ...]], Tensor], aligned: bool
 ) -> Tensor:
     """The source, remapped if a sample of voxels calls for it. `points` gives the map so far on any cells."""
     stride = math.ceil((source.numel() / SAMPLE) ** (1 / grid.dim))
@@ -26,14 +27,16 @@ def in_contrast_of(
     inside = nearest(mask, here) > 0
     if inside.sum() < LEAST_SAMPLE:
         return source
-    return _transfer(source, nearest(source, grid.to_index(points(cells)))[inside], nearest(target, here)[inside])
+    return _transfer(
+        source, nearest(source, grid.to_index(points(cells)))[inside], nearest(target, here)[inside], aligned
+    )
 
 
-def _transfer(source: Tensor, seen: Tensor, wanted: Tensor) -> Tensor:
+def _transfer(source: Tensor, seen: Tensor, wanted: Tensor, aligned: bool) -> Tensor:
     """`source` through the broken line that best takes the values `seen` in it to those `wanted` in the target.
 
-    It stays as it is unless that line leaves far less unexplained than a straight one, or clearly less than a
-    monotone one: misalignment alone also bends the line, but does not turn it back.
+    Misalignment also bends that line, but does not turn it back. So the source stays as it is unless the line is
+    clearly better than a monotone one or, once the images are `aligned`, far better than a poor straight one.
     """
     seen, wanted = seen.double(), wanted.double()
     low, high = seen.quantile(seen.new_tensor([0.001, 0.999])).tolist()
@@ -52,7 +55,8 @@ def _transfer(source: Tensor, seen: Tensor, wanted: Tensor) -> Tensor:
     support = hats.sum(0).cpu().numpy() + 1
     fits = (isotonic_regression(heights.cpu().numpy(), weights=support, increasing=up).x for up in (True, False))
     monotone = min(float((hats @ seen.new_tensor(fit.copy()) - wanted).var()) for fit in fits)
-    if not (left < FAR_BETTER * straight or left < CLEARLY_BETTER * min(monotone, float(straight))):
+    bent = aligned and straight > UNLIKE * wanted.var() and left < FAR_BETTER * straight
+    if not (bent or left < CLEARLY_BETTER * min(monotone, float(straight))):
         return source
     position, heights = place(source), heights.to(source)
     knot = position.long().clamp_max(KNOTS - 2)

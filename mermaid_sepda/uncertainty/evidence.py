@@ -15,7 +15,8 @@ from .preconditioner import structure
 from .prior import Prior
 
 QUIETEST = 3e-3  # the least noise, as a share of the target's standard deviation
-LEAST_PRIOR_SD = 0.5  # voxels
+LEAST_LEFT = 0.3  # of the noise, after the fit has taken its share
+LEAST_PRIOR_SD = 0.004  # units, or half a voxel if that is less
 LAG_WINDOW = 0.1  # units
 PATCHES = 12  # along the longest side
 EXPONENTS = np.linspace(1, 3, 21)
@@ -37,13 +38,23 @@ class NoiseLevel:
         return self.variance * self.area
 
 
-def noise_level(pair: Pair, residual: Residual) -> NoiseLevel:
-    """The area is the sum over lags of the residual's autocorrelation times the gradient's, under a lag window."""
+def noise_level(pair: Pair, residual: Residual, decided: float) -> NoiseLevel:
+    """The area is the sum over lags of the residual's autocorrelation times the gradient's, under a lag window.
+
+    Each of the `decided` unknowns has absorbed about one cell's worth of noise, on the edges.
+    """
     values, slopes = residual.values, pair.whitening(residual.slopes)
     edges, floor = slopes.square().sum(0), QUIETEST**2 * pair.variance
     variance = float((edges * values.square()).sum() / (edges * pair.weight.square()).sum().clamp_min(1e-30))
+    on_edges = float(edges.sqrt().sum().square() / edges.sum().clamp_min(1e-30))
+    plain = float(values.square().sum() / pair.count)
+    variance = max(
+        x / max(1 - decided / max(n, 1), LEAST_LEFT) for x, n in ((variance, on_edges), (plain, float(pair.count)))
+    )
     if variance <= floor:
         return NoiseLevel(floor, 1.0)
+    if not on_edges:
+        return NoiseLevel(variance, 1.0)
     lagged = _autocorrelation(values[None]) * _autocorrelation(slopes)
     lags = [np.fft.fftfreq(n, 1 / n) * h for n, h in zip(pair.cells, pair.step, strict=True)]
     window = [np.exp(-((lag[None] / LAG_WINDOW) ** 2) / 2) for lag in lags]
@@ -110,7 +121,6 @@ def likeliest_prior(
     logs, noise = (np.bincount(bins, weight * x) / total for x in (logs, np.log(noise)))
     power, noise = np.bincount(bins, power), np.exp(noise)
 
-    least = (LEAST_PRIOR_SD * min(grid.step)) ** 2 / replace(prior, alpha=1.0).variances.sum()
     factors = np.geomspace(1e-3, 1e3, 121)[:, None, None]
     before = variances[0] * np.exp(prior.exponent * logs)
     after = variances[0] * factors * np.exp(EXPONENTS[:, None] * logs)
@@ -120,4 +130,6 @@ def likeliest_prior(
     i, j = np.unravel_index(cost.argmin(), cost.shape)
     if (total * np.log(before + noise) + power / (before + noise)).sum() - cost[i, j] < WORTH_MOVING * 2 / grid.dim:
         return prior
-    return replace(prior, alpha=min(prior.alpha / float(factors[i, 0, 0]), 1 / least), exponent=float(EXPONENTS[j]))
+    best = replace(prior, alpha=prior.alpha / float(factors[i, 0, 0]), exponent=float(EXPONENTS[j]))
+    least = min(LEAST_PRIOR_SD, min(grid.step) / 2) ** 2
+    return replace(best, alpha=best.alpha * min(1.0, float(best.variances.sum()) / least))

@@ -48,7 +48,7 @@ class Posterior:
         mode = torch.as_tensor(match.map)
         self._map = mode if centre is None else centre
         self._offset = None if centre is None else centre - mode
-        unresolved = unresolved_variance(match.energy, match.state, resolved)
+        unresolved = unresolved_variance(match.energy, match.state, woodbury.hessian.state.residual.slopes, resolved)
         self._unresolved_sd = unresolved.sqrt()
         total = _positive(resolved)
         total.diagonal(dim1=-2, dim2=-1).add_(unresolved[..., None])

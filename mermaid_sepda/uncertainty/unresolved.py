@@ -11,17 +11,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry import separable
-from .agreement import local_ratio
 from .energy import Energy, State
+from .patches import Patches
 
 POOLING = 0.5
 
 
-def unresolved_variance(energy: Energy, state: State, covariance: Float[Tensor, "d d *grid"]) -> Float[Tensor, "*grid"]:
-    """In squared units. `covariance` is the resolved part's, which says how much of the residual the fit absorbed."""
+def unresolved_variance(
+    energy: Energy, state: State, believed: Float[Tensor, "d *grid"], covariance: Float[Tensor, "d d *grid"]
+) -> Float[Tensor, "*grid"]:
+    """In squared units. The Hessian's image gradient and the resolved covariance say how much the fit absorbed."""
     pair, slopes = energy.pair, state.residual.slopes
     inside, outside = pair.weight, energy.prior.variance_outside(energy.deformation.count)
-    absorbed = sum(((row * slopes).sum(0) * slope for row, slope in zip(covariance, slopes, strict=True)), inside * 0)
+    absorbed = (torch.stack([(row * believed).sum(0) for row in covariance]) * believed).sum(0)
     squares, edges = state.residual.values.square() + absorbed, slopes.square().sum(0)
     mean_edge, mean_square = edges.sum() / pair.count, squares.sum() / pair.count
     if not mean_edge > 0:
@@ -32,8 +34,9 @@ def unresolved_variance(energy: Energy, state: State, covariance: Float[Tensor, 
     whole = ((centred * squares).sum() / (centred * edges).sum().clamp_min(1e-3 * (lever * edges).sum())).clamp_min(0)
     flat = (mean_square - whole * mean_edge).clamp_min(0)
 
-    local = local_ratio(energy, (squares - flat) * lever, edges * lever, whole, POOLING)
-    return local.clamp_min(outside)
+    patches = Patches(pair.grid, edges)
+    local = patches.ratio((squares - flat) * lever, edges * lever, whole, POOLING)
+    return patches.spread(local).clamp_min(outside)
 
 
 def unresolved_fields(energy: Energy, normals: Float[Tensor, "n d *nodes"]) -> Float[Tensor, "n d *grid"]:

@@ -23,6 +23,7 @@ PROBES = 1024
 ROWS = 256
 HALF_DECIDED = 0.2, 5.0
 LEAST_DIRECTIONS = 20
+MAX_ROUGHNESS = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,12 @@ class Woodbury:
     roughness: float = 1.0
 
     def calibrated(self) -> "Woodbury":
-        """With the likeliest roughness of 1 or more, judged on the directions that the images only half decide."""
+        """With the likeliest roughness within its bounds, judged on the directions that the images only half decide."""
         half = (self.values > HALF_DECIDED[0]) & (self.values < HALF_DECIDED[1])
         if half.sum() < LEAST_DIRECTIONS:
             return self
         values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten().double())[half].square()
-        choices = torch.logspace(0, 1, 41).to(values)[:, None]
+        choices = torch.linspace(1, MAX_ROUGHNESS, 21).to(values)[:, None]
         expected = values * (1 + choices * values) / (1 + values).square()
         return replace(self, roughness=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
@@ -68,7 +69,7 @@ class Woodbury:
         return total
 
     def _square_root(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """Rows whose outer products add up to the covariance: exactly if that takes no more of them, else on average."""
+        """Rows whose outer products add up to the covariance: exactly if that takes no more rows, else on average."""
         size = self.hessian.size
         if size <= self._leading + PROBES:
             yield from map(self.root, torch.eye(size).to(self.values).split(ROWS))

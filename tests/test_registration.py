@@ -1,0 +1,182 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import ndimage
+
+import mermaid_sepda as sepda
+from tests.registration_cases import FLAT, SOLID, known, matched, read, rms, traced, voxels
+
+
+def without_affine(match):
+    """The map of the momentum alone."""
+    dim = match.grid.dim
+    undo = np.linalg.inv(match.affine)
+    return np.tensordot(undo[:dim, :dim], match.map, 1) + undo[:dim, dim].reshape(-1, *[1] * dim)
+
+
+@pytest.mark.parametrize(("shape", "spacing"), [(FLAT, None), ((24, 56), (2.5, 1.0)), (SOLID, None)])
+def test_recovers_a_known_map(shape, spacing):
+    case, match = known(shape, spacing), matched(shape, spacing)
+    assert match.converged
+    assert case.error(match.map) < (0.15 if len(shape) == 2 else 0.25) * case.error(case.grid.identity(torch.empty(0)))
+    assert match.noise_sd == pytest.approx(0.02, rel=0.15)
+    assert match.correlation_area < 1.2
+    assert match.jacobian.min() > 0.2
+    np.testing.assert_allclose(match.warped, read(case.source, voxels(match.map, case.grid)), atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [FLAT, SOLID])
+def test_inverse_undoes_the_map(shape):
+    case, match = known(shape), matched(shape)
+    there = voxels(match.map, case.grid)
+    back = np.array([read(x, there) for x in voxels(match.inverse_map, case.grid)])
+    assert abs(back - np.indices(shape))[:, case.inside].max() < 0.02
+
+
+@pytest.mark.parametrize("shape", [FLAT, SOLID])
+def test_momentum_gives_the_map_in_simulate_and_in_the_independent_sampler(shape):
+    case, match = known(shape), matched(shape)
+    silent = sepda.GaussianNoise([[0.5] * len(shape)], 0.2, 0.0)
+    for shot in (sepda.simulate(case.source, silent, match.momentum).maps[0], traced(match.momentum, case.grid)):
+        assert rms(voxels(shot - without_affine(match), case.grid)[:, case.inside]) < 0.03
+
+
+@pytest.mark.parametrize("gain", [1.0, 1e6, -1e-9])
+def test_an_image_registered_to_itself_gives_the_identity(gain):
+    source = known().source
+    match = sepda.register(source, gain * (source + 2))
+    assert match.converged
+    assert abs(voxels(match.map, match.grid) - np.indices(FLAT)).max() < 1e-3
+    assert (match.gain, match.offset) == pytest.approx((gain, 2 * gain), rel=1e-4)
+
+
+def test_a_large_turn_and_shift_go_into_the_affine_part():
+    source = np.pad(known().source, 12)
+    match = sepda.register(source, ndimage.shift(ndimage.rotate(source, 33, reshape=False), (6, -5)))
+    assert abs(np.degrees(np.arctan2(match.affine[1, 0], match.affine[0, 0]))) == pytest.approx(33, abs=0.5)
+    assert match.history[-1] < 1e-3
+
+
+def test_without_the_affine_part_the_start_stays():
+    case, start = known(), np.array([[1, 0, 0.01], [0, 1, 0], [0, 0, 1]])
+    match = sepda.register(case.source, case.target, affine=False, start=start)
+    np.testing.assert_allclose(match.affine, start, atol=1e-7)
+    assert case.error(match.map) < 0.1
+
+
+def test_nothing_off_the_mask_counts():
+    case, mask = known(), np.ones(FLAT, bool)
+    mask[18:26, 14:22] = False
+    one, other = (sepda.register(case.source, np.where(mask, case.target, x), mask=mask) for x in (0, 40))
+    assert abs(voxels(one.map - other.map, case.grid)).max() < 0.02
+    assert case.error(other.map) < 0.15
+
+
+def test_shading_is_not_taken_for_deformation():
+    case = known()
+    shading = 1 + 0.25 * np.linspace(-1, 1, FLAT[0])[:, None]
+    assert case.error(sepda.register(case.source, case.target * shading).map) < 0.2
+
+
+def test_another_contrast_is_matched():
+    case = known()
+    folded = np.minimum(case.target, 1.2 - case.target) * 2
+    assert case.error(sepda.register(case.source, folded).map) < 0.3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"solver": "gauss_newton"},
+        {"kernel": sepda.SobolevKernel()},
+        {"kernel": sepda.GaussianKernel([0.1])},
+        {"alpha": 3e5, "noise_sd": 0.02},
+    ],
+)
+def test_other_solvers_and_priors(options):
+    case = known()
+    match = sepda.register(case.source, case.target, **options)
+    assert match.converged
+    assert case.error(match.map) < 0.15
+    if "alpha" in options:
+        assert (match.alpha, match.exponent, match.noise_sd) == pytest.approx((3e5, 1, 0.02))
+
+
+def test_a_shape_that_cannot_be_matched_does_not_fold():
+    x, y = np.indices((48, 48)) - 24
+    disc, ring = np.hypot(x, y) < 14, (abs(np.hypot(x, y) - 12) < 4) & ((x < 0) | (abs(y) > 4))
+    match = sepda.register(disc, ring, affine=False)
+    assert match.jacobian.min() > 0.2
+    assert np.square(match.warped - ring).mean() < 0.6 * (disc != ring).mean()
+
+
+def test_gradient_matches_finite_differences():
+    match = matched(dtype=np.float64)
+    pair = match.energy.pair
+    pair = pair.whitened_for(pair.residual(pair.positions))
+    energy, z = replace(match.energy, pair=pair, squeeze=0.95), 0.8 * match.state.z
+    assert pair.whitening.excess > 0
+    assert energy(z).determinant.min() < 0.95
+    for change in torch.randn(3, *z.shape, generator=torch.manual_seed(0)).double():
+        slope = (energy(z + 1e-7 * change).energy - energy(z - 1e-7 * change).energy) / 2e-7
+        assert float((energy(z).gradient * change).sum()) == pytest.approx(slope, rel=1e-5)
+
+
+def test_results_are_of_the_kind_given():
+    case = known()
+    match = sepda.register(torch.tensor(case.source, dtype=torch.float64, requires_grad=True), case.target)
+    assert match.map.dtype == match.momentum.dtype == sepda.posterior(match).covariance.dtype == torch.float64
+    assert matched().map.dtype == np.float32
+
+
+def test_points_images_and_labels_follow_the_map():
+    case, match = known(), matched()
+    np.testing.assert_allclose(match.transform([[20, 17]])[0], case.truth[:, 20, 17], atol=0.15)
+    np.testing.assert_allclose(match.warp(case.source), match.warped, atol=1e-6)
+    labels = (case.source > 0.6) * np.uint32(2**31 + 1)
+    expected = ndimage.map_coordinates(labels, voxels(match.map, case.grid), order=0, mode="nearest")
+    np.testing.assert_array_equal(match.warp(labels, labels=True), expected)
+    with pytest.raises(sepda.InputError, match="inside the image"):
+        match.transform([[20, 170]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": np.ones((48, 41))}, "target has shape"),
+        ({"target": np.ones(FLAT)}, "target is constant"),
+        ({"source": np.full(FLAT, np.nan)}, "source contains NaN"),
+        ({"mask": np.zeros(FLAT)}, "mask is empty"),
+        ({"mask": np.eye(*FLAT)}, "mask keeps 40"),
+        ({"spacing": (1, -1)}, "spacing"),
+        ({"alpha": 0}, "alpha"),
+        ({"noise_sd": "low"}, "noise_sd"),
+        ({"solver": "adam"}, "gauss_newton"),
+        ({"iterations": 0}, "iterations"),
+        ({"start": np.diag([-1.0, 1, 1])}, "positive determinant"),
+        ({"momentum": np.zeros(FLAT)}, "momentum has shape"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(sepda.InputError, match=message):
+        sepda.register(**{"source": known().source, "target": known().target} | change)
+
+
+def test_brain_pair(data):
+    case = np.load(data / "brain_pair/case.npz")
+    match = sepda.register(case["template"], case["target"])
+    warped = read(case["template"], voxels(match.map, match.grid))
+    assert np.square(warped - case["target"]).sum() / 127**2 / 0.1**2 <= 0.65
+    assert match.jacobian.min() > 0.2
+    assert rms(voxels(traced(match.momentum, match.grid) - without_affine(match), match.grid)[:, warped > 0.1]) < 0.1
+
+
+@pytest.mark.parametrize("spacing", [None, (25 / 128, 20 / 128)])
+def test_hands(data, spacing):
+    match = sepda.register(*[np.asarray(Image.open(data / f"fair/hands-{x}.jpg")) for x in "TR"], spacing)
+    marks = np.loadtxt(data / "fair/hands_landmarks.csv", delimiter=",", skiprows=1)
+    assert np.linalg.norm(match.transform(marks[:, 6:]) - marks[:, 4:6], axis=1).mean() <= 2.0
+    assert match.jacobian.min() > 0.2
