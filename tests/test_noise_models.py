@@ -79,6 +79,15 @@ def test_mermaids_optimizers_get_there_from_a_cold_start(method, optimizer):
     assert pair.get_history()["amplitudes"][0] != pytest.approx(fit.noise.amplitudes, rel=0.05)
 
 
+def test_the_image_is_that_of_the_final_amplitudes():
+    c = case()
+    params = c.settings("sepda_moment", estimation={"warm_start": False})
+    params.ext["model"]["registration_model"]["noise"]["amplitudes"] = (1.08 * c.noise.amplitudes).tolist()
+    pair = c.run(params, nr_of_iterations=30)
+    expected = sepda.moments(c.template, sepda.fitted_noise(pair), c.momentum).mean
+    assert pair.get_warped_image()[0, 0].detach().numpy() == pytest.approx(expected, abs=5e-4)
+
+
 @pytest.mark.parametrize(("optimizer", "multi_scale"), [("lbfgs_ls", False), ("adam", True), ("sgd", False)])
 @pytest.mark.parametrize("model", MODELS)
 def test_one_mean_image_gives_the_amplitudes(model, optimizer, multi_scale):

@@ -13,6 +13,9 @@ from .noise_loss import NoiseLoss as NoiseLoss
 from .noise_net import NoiseNet
 from .objectives import CohortLikelihood, Similarity
 
+VISIBLE_CHANGE, NEGLIGIBLE_CHANGE = 0.1, 1e-3
+"""By these shares the amplitudes may differ from those of the image shown: during a run, and at its end."""
+
 
 class MomentNet(NoiseNet):
     """Gives the mean image. With several targets it minimises their likelihood, in which that image has no part."""
@@ -26,11 +29,19 @@ class MomentNet(NoiseNet):
         if variables_from_optimizer is None or not isinstance(self.objective, CohortLikelihood):
             return super().forward(I, variables_from_optimizer)
         # The image is only for show here, so it is drawn again only when the amplitudes have changed visibly.
-        source, amplitudes = I if self.template is None else self.template, self.amplitudes.detach()
-        old = self.drawn
-        if old is None or old[0] is not source or (old[1] - amplitudes).norm() > 1e-3 * amplitudes.norm():
-            old = self.drawn = source, amplitudes, self._picture(I)
-        return old[2].expand_as(I)
+        source = I if self.template is None else self.template
+        if self.drawn is None or self.drawn[0] is not source or self._has_moved(VISIBLE_CHANGE):
+            self.drawn = source, self.amplitudes.detach(), self._picture(I)
+        return self.drawn[2].expand_as(I)
+
+    def drop_stale_image(self) -> bool:
+        if stale := self._has_moved(NEGLIGIBLE_CHANGE):
+            self.drawn = None
+        return stale
+
+    def _has_moved(self, share: float) -> bool:
+        amplitudes = self.amplitudes.detach()
+        return self.drawn is not None and bool((self.drawn[1] - amplitudes).norm() > share * amplitudes.norm())
 
     @torch.no_grad()
     def _picture(self, sources: Tensor) -> Tensor:

@@ -132,6 +132,10 @@ class NoiseNet(RegistrationNet):
         self._set_noise(noise, self.objective.unit)
         self.cohort = cohort
 
+    def drop_stale_image(self) -> bool:
+        """Whether the last image was one kept from other parameters. If so, the next one is drawn anew."""
+        return False
+
     def conclude(self) -> None:
         """Called when a run ends. Leaves no parameter past its ceiling, and says if any has reached it."""
         if (ceiling := self.start.ceiling) is not None and (

@@ -76,6 +76,8 @@ class Descent:
         with torch.no_grad():
             for name, value in self.best.items():
                 self.parameters[name].copy_(value)
+        if self.optimizer.model.drop_stale_image():
+            self.last = {}
         self()
 
 
