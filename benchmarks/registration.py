@@ -4,17 +4,16 @@ MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 python -m be
 """
 
 import time
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
-from scipy.sparse.linalg import LinearOperator, eigsh
 from scipy.stats import chi2
 
 import mermaid_sepda as sepda
 from mermaid_sepda.geometry import separable
 from mermaid_sepda.plugin.quiet import quiet
-from mermaid_sepda.uncertainty.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty.hessian import Hessian
 
 from .cases import data_folder
@@ -106,63 +105,42 @@ def worst_sd_error(post, foreground):
     return float(abs(np.sqrt(ours / np.diagonal(dense_covariance(post), 0, -2, -1)) - 1)[foreground].max())
 
 
-def against_eigsh(post):
-    """Our seconds and SciPy's for the eigenpairs above 1, and the largest relative gap between the eigenvalues."""
-    hessian = post.woodbury.hessian
-    scale = hessian.energy.sd.repeat(post.grid.dim)
-    (values, _), ours = timed(lambda: eigenpairs(hessian.__matmul__, scale, 0.1, torch.Generator().manual_seed(0)))
-    operator = LinearOperator(
-        (hessian.size,) * 2, lambda x: (hessian @ torch.tensor(x).float().view(1, -1))[0].numpy(), dtype=float
-    )
-    count = int((values > 1).sum())
-    (theirs, _), seconds = timed(lambda: eigsh(operator, count, tol=1e-2))
-    return ours, seconds, float(abs(values[:count].numpy() / theirs[::-1] - 1).max())
-
-
-def main():
+def brain():
     source, target = brain_pair()
     warped, theirs = in_mermaid(source, target, 40)
-    print(f"brain, mermaid, 40 iterations   {theirs:7.2f} s  SSD {mismatch(warped, target):.3f}")
+    print(f"brain, mermaid, 40 iterations  {theirs:6.2f} s  SSD {mismatch(warped, target):.3f}")
     for solver in ("gauss_newton", "lbfgs"):
-        match, ours = timed(lambda solver=solver: sepda.register(source, target, solver=solver), 3)
-        print(f"brain, register, {solver:14} {ours:7.2f} s  SSD {mismatch(match.warped, target):.3f}", end="")
+        match, ours = timed(partial(sepda.register, source, target, solver=solver), 3)
+        print(f"brain, register, {solver:13} {ours:6.2f} s  SSD {mismatch(match.warped, target):.3f}", end="")
         print(f"  least determinant {match.jacobian.min():.2f}  {theirs / ours:.0f}x")
 
     post, seconds = timed(lambda: sepda.posterior(match))
-    error = worst_sd_error(post, target > 0.1)
-    print(f"brain, posterior                {seconds:7.2f} s  rank {len(post.eigenvalues)}", end="")
-    print(f"  worst SD error against dense {error:.1%}")
+    print(f"brain, posterior               {seconds:6.2f} s  rank {len(post.eigenvalues)}", end="")
+    print(f"  worst SD error against dense {worst_sd_error(post, target > 0.1):.1%}")
     hessian = Hessian(match.energy, match.state)
     vectors = torch.randn(128, hessian.size)
     ours = timed(lambda: hessian @ vectors, 3)[1] / len(vectors)
     theirs = mermaid_product_seconds(source, np.load(data_folder() / "brain_pair/case.npz")["momentum"])
-    print(
-        f"Hessian product, ours {1e3 * ours:.2f} ms, autograd through mermaid {1e3 * theirs:.0f} ms  {theirs / ours:.0f}x"
-    )
-    ours, theirs, gap = against_eigsh(post)
-    print(
-        f"eigenpairs, ours {ours:.2f} s, eigsh {theirs:.2f} s  {theirs / ours:.1f}x  eigenvalues above 1 within {gap:.1%}"
-    )
+    print(f"Hessian product  ours {1e3 * ours:.2f} ms  autograd through mermaid {1e3 * theirs:.0f} ms", end="")
+    print(f"  {theirs / ours:.0f}x")
 
+
+def hands(spacing):
     truth, points = hand_landmarks()
-    for spacing in (HAND_SPACING, (1.0, 1.0)):
-        match, seconds = timed(lambda spacing=spacing: sepda.register(*fair_pair("hands"), spacing))
-        error, post = np.linalg.norm(match.transform(points) - truth, axis=1).mean(), sepda.posterior(match)
-        inside = []
-        for placement in (0, max(spacing)):
-            found = post.ellipses(points, placement_sd=placement)
-            gaps = found.centres - truth * spacing
-            inside.append(
-                (np.einsum("ni,nij,nj->n", gaps, np.linalg.inv(found.covariances), gaps) < chi2.ppf(0.95, 2)).sum()
-            )
-        print(
-            f"hands, spacing {spacing[0]:.2f} x {spacing[1]:.2f}      {seconds:7.2f} s  landmarks {error:.2f} px",
-            end="",
-        )
-        print(
-            f"  least determinant {match.jacobian.min():.2f}  inside ellipses {inside[0]} of 7, {inside[1]} with 1 px for placing"
-        )
+    match, seconds = timed(partial(sepda.register, *fair_pair("hands"), spacing))
+    error, post = np.linalg.norm(match.transform(points) - truth, axis=1).mean(), sepda.posterior(match)
+    inside = []
+    for placement in (0, max(spacing)):
+        found = post.ellipses(points, placement_sd=placement)
+        gaps = found.centres - truth * spacing
+        distances = np.einsum("ni,nij,nj->n", gaps, np.linalg.inv(found.covariances), gaps)
+        inside.append((distances < chi2.ppf(0.95, 2)).sum())
+    print(f"hands, spacing {spacing[0]:.2f} x {spacing[1]:.2f}     {seconds:6.2f} s  landmarks {error:.2f} px", end="")
+    print(f"  least determinant {match.jacobian.min():.2f}", end="")
+    print(f"  inside the ellipses {inside[0]} of 7, and {inside[1]} with 1 px for placing them")
 
 
 if __name__ == "__main__":
-    main()
+    brain()
+    hands(HAND_SPACING)
+    hands((1.0, 1.0))

@@ -42,7 +42,7 @@ class LaplaceNet(RegistrationNet):
     @torch.no_grad()
     def solve(self, sources: Tensor, targets: Tensor, initial_maps: Tensor | None) -> None:
         """Registers each pair, from the current parameters if they have been set, and keeps the results."""
-        options = self.settings.model_dump(exclude={"prior", "operator"}) | {"kernel": self.kernel}
+        options: dict[str, Any] = self.settings.model_dump(exclude={"prior", "operator"}) | {"kernel": self.kernel}
         scale, self.matches = self.grid.scale, []
         for i, (source, target) in enumerate(image_pairs(sources, targets, self.nrOfImages)):
             start = (
@@ -51,8 +51,8 @@ class LaplaceNet(RegistrationNet):
                 else initial_affine(initial_maps[i], self.grid)
             )
             moved = not torch.equal(start, torch.eye(self.dim + 1).to(start))
-            given = {"momentum": self.m[i] / scale if self.m[i].any() else None, "start": start if moved else None}
-            match = register(source, target, self.grid.spacing, **options, **given)
+            options |= {"momentum": self.m[i] / scale if self.m[i].any() else None, "start": start if moved else None}
+            match = register(source, target, self.grid.spacing, **options)
             self.m[i] = torch.as_tensor(match.momentum) * scale
             self.affine[i] = _rescaled(torch.as_tensor(match.affine), scale)
             self.matches.append(match)

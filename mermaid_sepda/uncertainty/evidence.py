@@ -77,7 +77,7 @@ class Information:
     def __init__(self, energy: Energy, state: State) -> None:
         grid = energy.pair.grid
         patches = [max(2, round(PATCHES * p / max(grid.period))) for p in grid.period]
-        blurs = [separable.gaussian_blur(2 * n, 2 * np.arange(n) + 0.5, 0.7) for n in patches]
+        blurs = [separable.gaussian_blur(2 * n, np.arange(0.5, 2 * n, 2, dtype=float), 0.7) for n in patches]
         tensor = structure(energy, state, tuple(2 * n for n in patches))
         tensor = separable.apply(separable.tensors(blurs, tensor), tensor) * (tensor[0, 0].numel() / energy.noise)
         eigenvalues = np.linalg.eigvalsh(tensor.flatten(2).permute(2, 0, 1).double().cpu().numpy()).ravel()

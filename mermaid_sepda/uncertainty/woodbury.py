@@ -23,7 +23,7 @@ PROBES = 1024
 ROWS = 256
 HALF_DECIDED = 0.2, 5.0
 LEAST_DIRECTIONS = 20
-MAX_ROUGHNESS = 3.0
+ROUGHNESS = 0.7, 3.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Woodbury:
         if half.sum() < LEAST_DIRECTIONS:
             return self
         values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten().double())[half].square()
-        choices = torch.linspace(1, MAX_ROUGHNESS, 21).to(values)[:, None]
+        choices = torch.linspace(*ROUGHNESS, 24).to(values)[:, None]
         expected = values * (1 + choices * values) / (1 + values).square()
         return replace(self, roughness=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
