@@ -37,7 +37,7 @@ def connected(address: str | None) -> Iterator[Client | None]:
         from distributed.comm import CommClosedError
     except ImportError as error:
         raise InputError('--scheduler needs Dask. In the project\'s folder, run: pip install ".[dask]"') from error
-    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL + 1)  # what it would log is raised too
     if address.endswith(".json") and not Path(address).is_file():
         raise InputError(f"--scheduler {address}: there is no such scheduler file.")
     where = {"scheduler_file" if Path(address).is_file() else "address": address}

@@ -43,7 +43,7 @@ def estimate(
     out: a.Out,
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="TEMPLATE IMAGES...", help="The template, then image files, folders of them, or 4D files."),
+        Argument(metavar="TEMPLATE IMAGES", help="The template, then image files, folders of them, or 4D files."),
     ] = None,
     no_template: Annotated[bool, Option("--no-template", help="All are subjects: estimate the template.")] = False,
     pairs: Annotated[Path | None, Option(metavar="CSV", help="Visits, in columns baseline, followup, years.")] = None,

@@ -68,7 +68,7 @@ def run(
     done, shifts, squares = load_arrays(checkpoint) if checkpoint.exists() else begun
     names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
     batch = max(1, (CLUSTER_BATCH_VOXELS if scheduler else BATCH_VOXELS) // image.numel())
-    start, saved = int(done), monotonic()
+    start, saved, identity = int(done), monotonic(), grid.identity(image)
     with connected(scheduler) as client, progress("Simulating") as report:
         for first in range(start, count, batch):
             size = min(batch, count - first)
@@ -80,7 +80,7 @@ def run(
                 if regions is not None:
                     moved = plain(nearest(regions, grid.to_index(map)))
                     write_image(folder.image(f"labels/{names[i]}"), moved, geometry, labels=True)
-                shift = plain(map - grid.identity(map))
+                shift = plain(map - identity)
                 shifts += shift
                 squares += np.square(shift).sum(0)
                 if monotonic() - saved >= CHECKPOINT_SECONDS * (1 + image.numel() / 1e6):

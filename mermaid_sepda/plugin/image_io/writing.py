@@ -1,5 +1,6 @@
 """Write images and fields with a given geometry, in the conventions of ITK and ANTs."""
 
+import os
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from ...errors import InputError
 from ..quiet import quiet
-from .finding import suffix_of
+from .finding import NIFTI, suffix_of
 from .scan import Geometry, Placement
 
 FORMATS = (".nii.gz", ".nii", ".nrrd", ".mha")
+NIFTI_HEADER_BYTES = 352
 
 
 def write_image(path: str | PathLike[str], image: ArrayLike, geometry: Geometry, labels: bool = False) -> None:
@@ -97,17 +99,17 @@ def _write(path: Path, values: NDArray[Any], geometry: Geometry, dtype: str) -> 
         try:
             writer.write(str(path), np.ascontiguousarray(values), header)
         except RuntimeError as error:
-            raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}") from error
-    if ".nii" in path.suffixes:
-        _confirm(path)
+            raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}.") from error
+    if suffix_of(path) in NIFTI:
+        _confirm(path, NIFTI_HEADER_BYTES + values.size * np.dtype(dtype).itemsize)
 
 
-def _confirm(path: Path) -> None:
-    """ITK's NIfTI writer does not report a full disk, so ask for the last voxel."""
-    import nibabel
-
-    try:
-        image: Any = nibabel.load(path, mmap=False)
-        image.dataobj[(-1,) * image.ndim]
-    except Exception as error:
-        raise OSError(f"{path} could not be written in full. Is the disk full?") from error
+def _confirm(path: Path, expected: int) -> None:
+    """ITK's NIfTI writer does not report a full disk, so check the length. A gzip file ends on that of its content."""
+    with open(path, "rb") as file:
+        length = file.seek(0, os.SEEK_END)
+        if path.suffix == ".gz":
+            file.seek(max(0, length - 4))
+            length, expected = int.from_bytes(file.read(), "little"), expected % 2**32
+    if length != expected:
+        raise OSError(f"{path} could not be written in full. Is the disk full?")
