@@ -19,6 +19,7 @@ from .matrix_inputs import LABELS, SIZES, Inputs, prepare
 from .measure import command, isolated, row, table
 
 FEATURES = ("simulate", "estimate", "register", "posterior", "reading", "writing", "report")
+HEADINGS = ("Interface", "Mode", "Size", "Images", "Profiles", "Seconds", "GB", "Outcome")
 INTERFACES = ("function", "model", "command")
 SMALL, USUAL, FINE, SOLID = ("64", 100, 4), ("128", 200, 16), ("512", 50, 16), ("64x3", 20, 8)
 FULL, FULL_FEW = ("1mm", 100, 27), ("1mm", 10, 27)
@@ -58,11 +59,11 @@ def cells(feature, interface, problems, modes=("",)):
 
 
 def cross_section():
-    sizes, extremes = [SMALL, USUAL, FINE, SOLID], [("128", 10, 16), ("128", 200, 4), ("128", 200, 500)]
+    sizes, extremes = [SMALL, USUAL, FINE, SOLID], [("128", 10, 16), ("128", 200, 4), ("128", 50, 500)]
     many, pairs = ("128", 5000, 16), [(size,) for size in SIZES]
     one_target = [f"{model}, one target" for model in ("sepda_moment", "sepda_stochastic", "sepda_moment_image")]
     return [
-        *cells("simulate", "function", [*sizes, *extremes, many, ("64x3", 20, 500), FULL_FEW]),
+        *cells("simulate", "function", [*sizes, *extremes, many, ("64x3", 10, 500), FULL_FEW]),
         *cells("simulate", "model", [*sizes, FULL_FEW]),
         *cells("simulate", "command", [USUAL, SOLID, FULL_FEW]),
         *cells("estimate", "function", [*sizes, *extremes], ["known"]),
@@ -92,16 +93,17 @@ def main():
     parser.add_argument("--feature", nargs="+", choices=FEATURES, default=FEATURES)
     parser.add_argument("--interface", nargs="+", choices=INTERFACES, default=INTERFACES)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--limit", type=float, help="seconds allowed for a cell: 60, or 400 at 1 mm")
+    parser.add_argument("--limit", type=float, help="seconds allowed for a cell: 45, or 240 at 1 mm")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
     chosen = [cell for cell in cross_section() if cell.size in options.size and cell.interface in options.interface]
     print(f"{options.threads} thread(s)")
     with tempfile.TemporaryDirectory() as scratch:
         for feature in options.feature:
-            table(feature.capitalize(), "Interface", "Mode", "Size", "Images", "Profiles", "Seconds", "GB", "Outcome")
-            for cell in (cell for cell in chosen if cell.feature == feature):
-                found = cell.run(Path(scratch), options.threads, options.limit or (400 if cell.size == "1mm" else 60))
+            if group := [cell for cell in chosen if cell.feature == feature]:
+                table(feature.capitalize(), *HEADINGS)
+            for cell in group:
+                found = cell.run(Path(scratch), options.threads, options.limit or (240 if cell.size == "1mm" else 45))
                 counts = (cell.count, cell.profiles) if cell.count else (2, "")
                 row(cell.interface, cell.mode, LABELS[cell.size], *counts, *found)
 

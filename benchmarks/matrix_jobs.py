@@ -5,8 +5,11 @@ import torch
 
 import mermaid_sepda as sepda
 from mermaid_sepda.plugin.image_io import Cohort, read_image, write_image
+from mermaid_sepda.report.fit import add_fit
+from mermaid_sepda.report.folder import ResultFolder
 
 from .cases import relative_error
+from .measure import Stopwatch
 from .mermaid_loop import described, fit_noise, network, run_model
 
 MODES = {
@@ -145,11 +148,6 @@ def writing_function(watch, inputs, mode):
 
 def report_function(watch, inputs, mode):
     """The images, tables, figures and page that `sepda estimate` writes."""
-    from mermaid_sepda.report.fit import add_fit
-    from mermaid_sepda.report.folder import ResultFolder
-
-    from .measure import Stopwatch
-
     fit, names = _estimate(Stopwatch(), inputs, "streamed"), [f"{i}.nii" for i in range(inputs.count)]
     with watch, ResultFolder(inputs.file("report"), "estimate") as folder:
         findings, _ = add_fit(folder, fit, inputs.geometry, names)

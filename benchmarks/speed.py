@@ -9,6 +9,7 @@ three runs in this one process after one to warm up. The section `loop` runs onl
 import argparse
 import os
 from functools import cache, partial
+from inspect import signature
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from scipy.ndimage import zoom
 
 import mermaid_sepda as sepda
 from mermaid_sepda.dynamics.flow import Flow, Model
+from mermaid_sepda.dynamics.paths import SeededPaths
 from mermaid_sepda.dynamics.resolution import first_nodes
-from mermaid_sepda.dynamics.sampler import SeededPaths
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.spline import Spline
 from mermaid_sepda.plugin.quiet import quiet
@@ -27,7 +28,7 @@ from .baseline import particle_sampler
 from .measure import MALLOC, isolated, median_seconds, restart_with, row, seconds, table
 from .mermaid_loop import fit_noise
 
-CASE, COUNT, STEPS = "gaussian_hexagonal", 500, 16
+CASE, COUNT, STEPS = "gaussian_hexagonal", 500, signature(sepda.simulate).parameters["steps"].default
 
 
 class Problem:
@@ -217,9 +218,7 @@ def scaled_job(watch, name, side, count):
 
 
 def scaling(p, full):
-    table(
-        "Ten times the images or voxels, one run each", "Job", "Size", "Images", "Seconds", "GB", "", "Time ratio"
-    )
+    table("Ten times the images or voxels, one run each", "Job", "Size", "Images", "Seconds", "GB", "", "Time ratio")
     for name in ("simulate", "estimate"):
         base = None
         for side, count in ((128, 250), (128, 2500), (405, 250)):
