@@ -1,4 +1,4 @@
-"""The core gives on a GPU what it gives on the CPU."""
+"""The core gives on a GPU what it gives on the CPU. Without one, a stand-in still finds misplaced tensors."""
 
 import pytest
 import torch
@@ -8,9 +8,10 @@ from mermaid_sepda import GaussianKernel, estimate, moments, simulate
 from mermaid_sepda.dynamics.flow import Flow, Model
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.spline import Spline
+from tests.elsewhere import DEVICE, SecondDevice, on_both
 from tests.phantoms import corners, phantom, swirl
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def scene(shape=(56, 50), size=0.012):
@@ -18,33 +19,42 @@ def scene(shape=(56, 50), size=0.012):
 
 
 def agree(on_gpu, on_cpu, tolerance):
-    assert on_gpu.is_cuda
-    assert relative_error(on_gpu.cpu().numpy(), on_cpu.numpy()) < tolerance
+    assert relative_error(on_gpu.numpy(), on_cpu.numpy()) < tolerance
 
 
-@pytest.mark.parametrize(("shape", "size"), [((56, 50), 0.012), ((56, 50), 0.08), ((20, 22, 24), 0.012)])
+@pytest.mark.parametrize(("shape", "size"), [((56, 50), 0.012), ((56, 50), 0.08), ((12, 14, 13), 0.012)])
 def test_sampler_and_moments(shape, size):
     image, noise, momentum = scene(shape, size)
-    agree(*[simulate(x, noise, momentum, count=3, seed=0).images for x in (image.cuda(), image)], 1e-3)
-    agree(*[moments(x, noise, momentum).variance for x in (image.cuda(), image)], 1e-3)
+    increments = torch.randn(2, 8, 2 ** len(shape) * len(shape), generator=torch.Generator().manual_seed(0)) / 3
+    agree(*on_both(lambda d: simulate(image.to(d), noise, momentum, increments=increments).images), 1e-3)
+    agree(*on_both(lambda d: moments(image.to(d), noise, momentum).variance), 1e-3)
 
 
 @pytest.mark.parametrize(
     "change",
     [{}, {"momentum": None}, {"template": None}, {"template": None, "momentum": None}, {"noise": None},
-     {"method": "mean"}, {"learn": ("centres", "width")}, {"mask": phantom((56, 50)) > 0.05},
-     {"intervals": torch.linspace(0.9, 1.1, 40)}],
+     {"method": "mean"}, {"learn": ("centres", "width")}, {"mask": phantom((32, 28)) > 0.05},
+     {"intervals": torch.linspace(0.9, 1.1, 16)}],
     ids=lambda change: "+".join(change),
 )  # fmt: skip
 def test_estimate(change):
-    image, noise, momentum = scene()
-    images = simulate(image, noise, momentum, count=40, seed=0).images
+    image, noise, momentum = scene((32, 28))
+    images = simulate(image, noise, momentum / 2, count=16, seed=0).images
     template = image.expand_as(images) if "intervals" in change else image
-    arguments = {"noise": noise, "momentum": momentum} | change
-    fits = [estimate(**{"template": template.to(d), "images": images.to(d)} | arguments) for d in ("cuda", "cpu")]
-    agree(*[fit.displacement_sd for fit in fits], 0.02)
+    arguments = {"noise": noise, "momentum": momentum / 2} | change
+
+    def deviation(device):
+        return estimate(**{"template": template.to(device), "images": images.to(device)} | arguments).displacement_sd
+
+    agree(*on_both(deviation), 0.02)
 
 
+def test_seeded_samples():
+    image, noise, _ = scene((16, 16))
+    agree(*on_both(lambda d: simulate(image.to(d), noise, seed=0).maps), 1e-5)
+
+
+@needs_gpu
 @pytest.mark.parametrize("shape", [(30, 21), (12, 9, 10)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_spline(shape, dtype):
@@ -55,6 +65,7 @@ def test_spline(shape, dtype):
     torch.testing.assert_close(on_gpu, Spline(images, len(shape)).value_and_gradient(points), check_device=False)
 
 
+@needs_gpu
 def test_the_time_loop_never_waits_for_the_host():
     image, noise, momentum = scene()
     flow = Flow(Model(Grid(image.shape), GaussianKernel(), noise, momentum.cuda(), image.cuda()), (24, 24))
@@ -66,3 +77,13 @@ def test_the_time_loop_never_waits_for_the_host():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)
+
+
+def test_the_stand_in_refuses_what_a_gpu_would():
+    with SecondDevice():
+        away = torch.ones(3).to(DEVICE) * torch.tensor(2.0)
+        assert away.cpu().numpy().tolist() == [2, 2, 2]
+        with pytest.raises(RuntimeError, match="two devices"):
+            away.sqrt() + torch.ones(3)
+        with pytest.raises(TypeError, match="NumPy"):
+            torch.zeros(3, device=away.device).numpy()

@@ -23,7 +23,9 @@ ROUGH_FIT, CLOSE_FIT = 0.15, 0.04
 """The share of held-out subjects' deformation that the layout may leave unexplained, without and with the drift."""
 NEEDED_FALL, LEAST_FALL = 0.85, 0.002
 """A spurious drift can mimic a little of the noise's own second-order terms, so a real one must do better."""
-SUBJECTS_PER_FIELD = 1.5
+SUBJECTS_PER_FIELD = 3
+THRIFT = 0.03
+"""The price of mean squared momentum. Rough momentum that moves nothing could otherwise bend profiles at will."""
 STEPS = 2
 PUSH = 5e-3
 
@@ -58,7 +60,11 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
 
     def misfit(band: Band, momentum: Tensor) -> Tensor:
         # A drift u shifts a profile by u / 2 on average, which leaves about (u / length)^2 / 8 unexplained.
-        return 4 * length**2 * under(momentum, training).to(like)
+        return (
+            4
+            * length**2
+            * (under(momentum, training).to(like) + THRIFT * (momentum * band.symbol.max()).square().mean())
+        )
 
     try:
         momentum = fit_momentum(model, [misfit])

@@ -14,7 +14,7 @@ _taps = triton.jit(taps)
 
 
 @triton.jit
-def _locate(x: Any, size: Any, margin: Any) -> Any:
+def _locate(x: "Any", size: "Any", margin: "Any") -> "Any":
     """The first tap's index, the weights, their slopes, and whether the point is inside."""
     half, shifted = tl.full(x.shape, 0.5, x.dtype), x + margin
     held = tl.where(shifted > 1, tl.minimum(shifted, (size - 3).to(x.dtype)), half + half)
@@ -25,7 +25,7 @@ def _locate(x: Any, size: Any, margin: Any) -> Any:
 
 @triton.jit
 def _read(
-    table: Any, points: Any, out: Any, tables: Any, size: Any, slabs: Any, rows: Any, columns: Any,
+    table: "Any", points: "Any", out: "Any", tables: "Any", size: "Any", slabs: "Any", rows: "Any", columns: "Any",
     MARGIN: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(size, BLOCK)

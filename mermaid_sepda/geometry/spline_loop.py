@@ -14,10 +14,10 @@ POINTS_PER_THREAD = 200_000
 BLOCK = 128
 
 
-def taps(t: Any, sixth: Any, half: Any) -> tuple[tuple[Any, Any, Any, Any], tuple[Any, Any, Any, Any]]:
+def taps(t: "Any", sixth: "Any", half: "Any") -> "Any":
     """The four cubic B-spline weights at offset `t` in a cell, and their slopes, for numbers or tensors.
 
-    The constants are arguments so that float32 input stays float32 in compiled code.
+    The constants are arguments so that float32 stays float32 in compiled code. Triton needs the quoted annotations.
     """
     one = half + half
     s = one - t
