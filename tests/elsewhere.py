@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cpu", 1)
-TAKE_HOST_TENSORS = {"__getitem__", "copy_", "view_as", "expand_as", "new_tensor", "grad"}
+TAKE_HOST_TENSORS = {"copy_", "view_as", "expand_as", "new_tensor", "grad"}
 
 
 class Elsewhere(torch.Tensor):
@@ -42,13 +42,10 @@ class SecondDevice(TorchFunctionMode):
             return _moved(result, name != "cpu" and (like[0] if like else away))
         mixed = [args[0], args[2]] if name == "__setitem__" else tensors
         on_host = any(type(x) is torch.Tensor and x.dim() for x in mixed)
-        if (
-            on_host
-            and away
-            and (name not in TAKE_HOST_TENSORS or (name == "__getitem__" and type(args[0]) is torch.Tensor))
-        ):
-            if name != "__setitem__" or type(args[0]) is torch.Tensor:
-                raise RuntimeError(f"{name} got tensors on two devices.")
+        indexing = name in ("__getitem__", "__setitem__")
+        allowed = isinstance(args[0], Elsewhere) if indexing else name in TAKE_HOST_TENSORS
+        if on_host and away and not allowed:
+            raise RuntimeError(f"{name} got tensors on two devices.")
         if devices[-1] == DEVICE if devices else away:
             for tensor in tree_leaves(result):
                 if isinstance(tensor, torch.Tensor):

@@ -3,7 +3,7 @@
 A subject's readings are Gaussian with covariance D + G V G^T. G holds the noise fields as the readings see them, V
 their variances, and
 
-    D = (1/4 + noise) I + roughness * time * diag(strengths).
+    D = (LEAST_NOISE + noise) I + roughness * time * diag(strengths).
 
 `roughness` stands for deformation that the fields cannot make, and `noise` corrects the precision that the readings
 claim. Both are fitted, so neither is taken for amplitude. Woodbury's identity keeps all matrices as small as V.
@@ -26,7 +26,7 @@ from .evidence import Evidence
 ITERATIONS = 100
 TOLERANCE = 0.002
 """The fall in the negative log likelihood that may be left, for each parameter."""
-LEAST_NOISE = 0.25
+LEAST_NOISE = 0.01
 
 
 @dataclass(frozen=True)
