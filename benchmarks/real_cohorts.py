@@ -24,9 +24,8 @@ def main(reference):
 
     start = time.perf_counter()
     fit = sepda.estimate(None, images)
-    print(
-        f"{time.perf_counter() - start:.1f} s, {len(fit.noise.centres)} profiles, {fit.explained_variance:.0%} explained"
-    )
+    seconds = time.perf_counter() - start
+    print(f"{seconds:.1f} s, {len(fit.noise.centres)} profiles, {fit.explained_variance:.0%} explained")
     print(f"mean sd in the brain: {fit.displacement_sd[brain].mean():.2f} px; ANTs {ants['sd'][brain].mean():.2f} px")
     print(f"correlation with ANTs: {correlation(fit.displacement_sd, ants['sd']):.3f}")
     splits = (np.split(np.random.default_rng(seed).permutation(len(images)), 2) for seed in range(5))

@@ -121,9 +121,8 @@ def _by_likelihood(study: Study, seen: Observation, model: Model, freedom: Freed
     fitted, parameters = most_likely(likelihood, study.grid, study.time)
     free = torch.nn.functional.pad(fitted.constrained, (0, 2), value=True)
     explained = explained_variance(seen, likelihood, parameters, free)
-    if chosen:
-        factors = calibration(likelihood, parameters, basis, study.time)
-    else:
+    factors = calibration(likelihood, parameters, basis, study.time, chosen)
+    if factors is None:
         factors = rehearsal(study, model, seen.template, fitted, freedom, explained)
     return replace(
         summarise(study, model, seen.template, fitted.scaled(factors), freedom, MapLaw(carried.response)),
