@@ -19,7 +19,7 @@ TOLERANCE = 0.08
 ITERATIONS = 25
 INVERTED_SIZE = 700
 """Up to this size, inverting a shared factor costs less than solving with it again and again."""
-FAR_OFF = 2.0
+FAR_OFF, STRAGGLING = 2.0, 3.0
 FIRST_ITERATIONS = 5
 
 
@@ -66,12 +66,26 @@ class Problem:
         columns: Tensor = torch.linalg.solve_triangular(self.factor.mT if back else self.factor, stacked, upper=back)
         return columns.mT.reshape(rows.shape)
 
-    def solve(self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor) -> Tensor:
-        """The most probable parameters. Subjects whose residuals are still large first take a few lenient steps."""
-        excess = self.excess(start, observed)
+    def solve(
+        self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The most probable parameters, and the residuals' excess there.
+
+        Subjects whose residuals are still large first take a few lenient steps. The batch stops when it has converged
+        on average, so those that are left far behind go on by themselves.
+        """
+        noise, excess = self.stage.noise, self.excess(start, observed)
         if excess.clamp_min(1).mean() > FAR_OFF:
-            start = self._descend(start, spans, observed, self.stage.noise.lenient(excess), FIRST_ITERATIONS)
-        return self._descend(start, spans, observed, self.stage.noise, ITERATIONS)
+            start = self._descend(start, spans, observed, noise.lenient(excess), FIRST_ITERATIONS)
+        found = self._descend(start, spans, observed, noise, ITERATIONS)
+        excess = self.excess(found, observed)
+        behind = excess > STRAGGLING * excess.median().clamp_min(1)
+        if len(self.factor) == 1 and behind.any():
+            again, spans, observed = found[behind], spans[behind], observed[behind]
+            for loss in (noise.lenient(excess[behind]), noise):
+                again = self._descend(again, spans, observed, loss, ITERATIONS)
+            found[behind], excess[behind] = again, self.excess(again, observed)
+        return found, excess
 
     def excess(self, parameters: Tensor, observed: Tensor) -> Float[Tensor, " n"]:
         residual, _, slope = self.reference.residual(parameters, observed)
@@ -125,12 +139,12 @@ def register_batch(
     else:
         assert references is not None
         problem = Problem(shared, references, spans)
-    found = problem.solve(start, spans, observed)
+    found, excess = problem.solve(start, spans, observed)
     if report == "lessons":
         residual, _, slope = problem.reference.residual(found, observed)
         return found, tally(residual, slope, problem.stage.noise), problem.recovered()
     if report == "evidence":
         own = () if references is None else enumerate(spans)
         parts = [part for i, span in own for part in problem.weighed(i, found[i : i + 1], span)]
-        return found, problem.excess(found, observed), *parts
+        return found, excess, *parts
     return (found,)
