@@ -97,6 +97,11 @@ class Deformation:
         band = Band(self.grid, nodes, self.modes.kernel, self.start)
         return replace(self, band=band, steps=math.ceil(factor * self.steps))
 
+    def unrefined(self, unknowns: Tensor) -> "Deformation":
+        """On the modes' own band again. A covariance needs the flow to a few per cent, not to a fraction of a voxel."""
+        band = band_for(self.modes, self.count, self.start)
+        return self if band.nodes == self.band.nodes else replace(self, band=band, steps=2).with_stable_steps(unknowns)
+
     def quadrature(self, cells: tuple[int, ...]) -> tuple[int, ...]:
         """Cells fine enough for products of two fields on the nodes, and no finer than `cells`."""
         return tuple(min(n, 2 * m) for m, n in zip(self.band.nodes, cells, strict=True))

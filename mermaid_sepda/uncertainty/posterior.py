@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import torch
@@ -136,7 +136,8 @@ def posterior(
     like, report = match.state.z, progress or (lambda _: None)
     centre = None if around is None else as_tensor(around, "around", like, match.map.shape).detach()
     state = believed(match.energy, match.state) if match.options.noise_sd is None else match.state
-    generator, hessian, used = seeded(seed), Hessian(match.energy, state), 0
+    deformation = match.energy.deformation.unrefined(like * match.energy.sd)
+    generator, hessian, used = seeded(seed), Hessian(replace(match.energy, deformation=deformation), state), 0
 
     def product(rows: Tensor) -> Tensor:
         nonlocal used

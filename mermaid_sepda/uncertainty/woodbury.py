@@ -57,7 +57,7 @@ class Woodbury:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
         like, dim = self.hessian.state.z, len(self.hessian.cells)
         total = self.values.new_zeros(dim, dim, *self.hessian.cells)
-        done, count = 0, min(self.hessian.size, self._leading + PROBES)
+        done, count = 0, self.hessian.size if self._exact else self._leading + PROBES
         for rows in self._square_root(generator):
             part = torch.zeros_like(total, dtype=like.dtype)
             for fields in self.hessian.fields(rows.to(like)):
@@ -69,9 +69,9 @@ class Woodbury:
         return total
 
     def _square_root(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """Rows whose outer products add up to the covariance: exactly if that takes no more rows, else on average."""
+        """Rows whose outer products add up to the covariance: exactly if that takes few more rows, else on average."""
         size = self.hessian.size
-        if size <= self._leading + PROBES:
+        if self._exact:
             yield from map(self.root, torch.eye(size).to(self.values).split(ROWS))
             return
         leading = self.vectors[: self._leading]
@@ -80,6 +80,10 @@ class Woodbury:
         for _ in range(PROBES // ROWS):
             signs = 2 * torch.randint(2, (ROWS, size), generator=generator).to(self.values) - 1
             yield self.root(signs - (signs @ leading.mT) @ leading) / PROBES**0.5
+
+    @property
+    def _exact(self) -> bool:
+        return self.hessian.size <= self._leading + 1.5 * PROBES
 
     @property
     def _leading(self) -> int:
