@@ -164,15 +164,14 @@ def test_nothing_outside_the_mask_counts(cohort):
     assert relative_error(dirty, cohort[1]) < 0.025
 
 
-def test_odd_subjects_stand_out(cohort, fit):
+def test_odd_subjects_stand_out(cohort):
     images = cohort[0].copy()
     images[5] = simulate(IMAGE, NOISE, MOMENTUM, increments=np.full((1, 1, 8), 3.0)).images[0]
     images[9] = simulate(
         IMAGE, GaussianNoise([(0.5, 0.45)], 0.06, 0.03), MOMENTUM, increments=np.ones((1, 1, 2))
     ).images[0]
     atypicality = estimate(IMAGE, images, LAYOUT, MOMENTUM).atypicality
-    assert atypicality.argmax() == 5
-    assert atypicality[9] > np.quantile(fit.atypicality, 0.975)
+    assert set(atypicality.argsort()[-2:]) == {5, 9}
     assert 0.6 < np.median(atypicality) < 1.3
 
 

@@ -17,7 +17,9 @@ def atypicality(likelihood: Likelihood, parameters: Tensor, excess: Tensor) -> T
     `excess` of what no deformation explains.
     """
     ratios = parameters.new_zeros(len(excess))
-    for law in likelihood.marginals(parameters):
+    # In all but noiseless images the model's own small errors would otherwise set the scale.
+    floors = likelihood.first_guess()[-2:] * parameters.new_tensor([10, 1])
+    for law in likelihood.marginals(torch.cat([parameters[:-2], torch.maximum(parameters[-2:], floors)])):
         along = (law.matched - law.endpoints @ law.overlap).square() @ law.variances
         expected = (law.posterior * law.overlap).sum().clamp_min(1)
         ratios[law.group.subjects] = torch.maximum(along / expected, law.distances() / len(law.diagonal))
