@@ -1,6 +1,6 @@
 """MNI152 to Colin27 at 2 mm: time and peak memory of registration and covariance, against mermaid's registration.
 
-    python -m benchmarks.registration_volume [--voxel 2] [--mermaid-iterations 1]
+    python -m benchmarks.registration_volume [--voxel 2] [--mermaid-iterations 3]
 
 mermaid runs in a process of its own for few iterations, a lower bound on its time for the 40 that it needs in 2D.
 """
@@ -44,7 +44,7 @@ def mermaid_run(source, target, iterations):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--voxel", type=int, default=2)
-    parser.add_argument("--mermaid-iterations", type=int, default=1)
+    parser.add_argument("--mermaid-iterations", type=int, default=3)
     options = parser.parse_args()
     source, target = volumes(options.voxel)
     start = time.perf_counter()
