@@ -1,11 +1,11 @@
 """The paper's four noise cases, the real templates they are tried on, and cohorts from the independent sampler."""
 
-import gzip
 import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import torch
 
@@ -53,14 +53,27 @@ def scene(name="brain"):
     return Scene(np.ascontiguousarray(template, np.float32), case["momentum"].astype(np.float32))
 
 
+def _mni152():
+    (path,) = (data_folder() / "mni152").glob("*.nii.gz")
+    return nibabel.load(path)
+
+
+def volume_pair(voxel=2):
+    """MNI152 and Colin27 on the latter's grid, reduced to `voxel` mm and scaled as mermaid scales images."""
+    from nibabel.processing import resample_from_to
+    from scipy.ndimage import gaussian_filter
+
+    target = nibabel.load(data_folder() / "colin27/ch2.nii.gz")
+    both = (x.get_fdata(dtype=np.float32).T for x in (resample_from_to(_mni152(), target, order=1), target))
+    small = [gaussian_filter(x, (voxel - 1) * 0.7)[::voxel, ::voxel, ::voxel] for x in both]
+    return [np.ascontiguousarray(x / np.quantile(x, 0.99), np.float32) for x in small]
+
+
 def volume():
     """MNI152 reduced to 64^3, a drift of about two voxels, and 27 Gaussian profiles."""
     from scipy.ndimage import gaussian_filter, zoom
 
-    (path,) = (data_folder() / "mni152").glob("*.nii.gz")
-    # The file ends with its uint8 voxels; reading them so lets this run where there is no ITK.
-    voxels = np.frombuffer(gzip.decompress(path.read_bytes())[-197 * 233 * 189 :], np.uint8)
-    full = voxels.reshape(189, 233, 197).astype(np.float32) / 255
+    full = np.asarray(_mni152().dataobj, np.float32).T / 255
     template = zoom(gaussian_filter(full, 1.2), 64 / np.array(full.shape), order=1)
     push = gaussian_filter(np.random.default_rng(0).normal(size=template.shape), 5)
     momentum = np.stack(np.gradient(template)) * push / push.std() * 3

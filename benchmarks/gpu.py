@@ -9,14 +9,15 @@ import torch
 from torch.nn.functional import interpolate
 
 import mermaid_sepda as sepda
+from mermaid_sepda.uncertainty.posterior import posterior
 
 from . import cases
 
 
-def timed(function, *arguments, **options):
-    """The best of three runs after a first, in seconds, and the result."""
+def timed(function, *arguments, runs=3, **options):
+    """The best of some runs after a first, in seconds, and the result."""
     seconds = []
-    for _ in range(4):
+    for _ in range(runs + 1):
         start = time.perf_counter()
         result = function(*arguments, **options)
         torch.cuda.synchronize()
@@ -49,6 +50,12 @@ def main():
         images = sepda.simulate(image, fields, momentum, count=count, seed=0).images
         seconds, _ = timed(sepda.estimate, image, images, fields, momentum)
         print(f"estimate {name}, {count} images: {seconds:.2f} s", flush=True)
+    for voxel in (2, 1):
+        source, target = (torch.tensor(x).cuda() for x in cases.volume_pair(voxel))
+        first, match = timed(sepda.register, source, target, voxel, runs=1)
+        print(f"register {voxel} mm: {first:.1f} s, least determinant {match.jacobian.min():.2f}", flush=True)
+        second, post = timed(posterior, match, runs=1)
+        print(f"its covariance: {second:.1f} s, rank {len(post.eigenvalues)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,24 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
-from scipy import ndimage
 
 import mermaid_sepda as sepda
 
-from .cases import data_folder
+from .cases import volume_pair
 from .registration import in_mermaid
-
-
-def volumes(voxel=2.0):
-    """Both brains on Colin27's grid, reduced to `voxel` mm and scaled as mermaid scales images."""
-    from mermaid_sepda.plugin.image_io import Cohort, read_image
-
-    (moving,) = (data_folder() / "mni152").glob("*.nii*")
-    target = read_image(data_folder() / "colin27/ch2.nii.gz")
-    source = Cohort([moving], target).placements[0].image(read_image(moving).data)
-    step = round(voxel)
-    small = [ndimage.gaussian_filter(x, (step - 1) * 0.7)[::step, ::step, ::step] for x in (source, target.data)]
-    return [np.ascontiguousarray(x / np.quantile(x, 0.99), np.float32) for x in small]
 
 
 def peak_gb():
@@ -46,7 +33,7 @@ def main():
     parser.add_argument("--voxel", type=int, default=2)
     parser.add_argument("--mermaid-iterations", type=int, default=3)
     options = parser.parse_args()
-    source, target = volumes(options.voxel)
+    source, target = volume_pair(options.voxel)
     start = time.perf_counter()
     match = sepda.register(source, target, options.voxel)
     middle = time.perf_counter()

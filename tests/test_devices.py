@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.cases import relative_error
-from mermaid_sepda import GaussianKernel, estimate, moments, simulate
+from mermaid_sepda import GaussianKernel, estimate, moments, register, simulate
 from mermaid_sepda.dynamics.flow import Flow, Model
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.spline import Spline
+from mermaid_sepda.uncertainty.posterior import posterior
 from tests.elsewhere import DEVICE, SecondDevice, on_both
 from tests.phantoms import corners, phantom, swirl
 
@@ -87,3 +88,21 @@ def test_the_stand_in_refuses_what_a_gpu_would():
             away.sqrt() + torch.ones(3)
         with pytest.raises(TypeError, match="NumPy"):
             torch.zeros(3, device=away.device).numpy()
+
+
+@pytest.mark.parametrize("shape", [(32, 28), pytest.param((16, 18, 16), marks=needs_gpu)])
+def test_registration_and_posterior(shape):
+    image, noise, momentum = scene(shape)
+    target = simulate(image, noise, momentum / 2, seed=0).images[0]
+    target += 0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+    def uncertain(device):
+        post = posterior(register(image.to(device), target.to(device)))
+        assert post.sample(2, seed=0).device == post.sd.device
+        assert post.label_probabilities(image > 0.5, 4, seed=0)[1].device == post.sd.device
+        assert post.ellipses([[8] * len(shape)]).radii.min() > 0
+        return torch.stack([post.match.warped, post.sd])
+
+    away, here = on_both(uncertain)
+    agree(away[0], here[0], 0.01)
+    agree(away[1], here[1], 0.1)

@@ -35,7 +35,7 @@ class Basis:
         self.waves = np.stack(np.meshgrid(*waves, indexing="ij")).reshape(grid.dim, -1)[:, kept]
         self.wavenumbers = np.linalg.norm(self.waves, axis=0)
         self.samples: Axes = [
-            np.linspace(*ends, 2 * m - 1, dtype=np.float64) for m, ends in zip(knots, self.bounds, strict=True)
+            np.linspace(*ends, 2 * m - 1).astype(np.float64) for m, ends in zip(knots, self.bounds, strict=True)
         ]
         self.fitters = separable.tensors([np.linalg.pinv(m) for m in self._matrices(self.samples)], like)
 

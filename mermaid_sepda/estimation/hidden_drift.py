@@ -46,7 +46,7 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
         ridge = torch.diag(1e-6 * overlap.diagonal().max().detach().expand(len(overlap)))
         return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()
 
-    before = unexplained(still_columns(model.noise, basis).flatten(0, 1), held_out)
+    before = float(unexplained(still_columns(model.noise, basis).flatten(0, 1), held_out))
     if not 2 * LEAST_FALL < before < ROUGH_FIT:
         return None
     fields = torch.eye(count * grid.dim + 1, count * grid.dim, dtype=like.dtype, device=like.device)

@@ -1,0 +1,76 @@
+"""`register` against ANTs' SyN, and the eigensolver against SciPy's `eigsh`.
+
+    SEPDA_ANTS_PYTHON=path/to/python python -m benchmarks.registration_peers [eigsh] [slices] [volume]
+
+That interpreter needs ANTsPy. ANTs gets as many threads as torch has.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.sparse import linalg
+
+import mermaid_sepda as sepda
+from mermaid_sepda.uncertainty.eigensolver import eigenpairs
+
+from . import cases
+from .registration import brain_pair, timed
+
+
+def eigsh():
+    """Errors are of the inverse of I + H, in the spectral norm. `eigsh` is told the rank that matches our error."""
+    match = sepda.register(*brain_pair())
+    hessian = sepda.posterior(match).woodbury.hessian
+    eye = torch.eye(hessian.size, dtype=torch.float64)
+    dense = (hessian @ eye.float()).double()
+
+    def error(values, rows):
+        values, rows = torch.as_tensor(values).double(), torch.as_tensor(rows).double()
+        found = eye - rows.T * (values / (1 + values)) @ rows
+        return float(torch.linalg.matrix_norm(found - torch.linalg.inv(eye + dense), 2))
+
+    scale = match.energy.sd.expand_as(match.state.z).flatten()[: hessian.size]
+    pairs, ours = timed(lambda: eigenpairs(hessian.__matmul__, scale, 0.3, torch.Generator().manual_seed(0)), 3)
+    exact = torch.linalg.eigvalsh(dense)
+    rank = int((exact / (1 + exact) > error(*pairs)).sum())
+    operator = linalg.LinearOperator(dense.shape, lambda x: (hessian @ torch.tensor(x).float().view(1, -1))[0].numpy())
+    (values, vectors), theirs = timed(lambda: linalg.eigsh(operator, rank, tol=1e-2))
+    print(f"ours {ours:.2f} s, error {error(*pairs):.3f}; eigsh {theirs:.2f} s, error {error(values, vectors.T):.3f}")
+
+
+def against_ants(sources, targets):
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "pairs.npz"), sources=sources, targets=targets)
+        command = os.environ["SEPDA_ANTS_PYTHON"], Path(__file__).with_name("ants_pair.py"), Path(folder, "pairs.npz")
+        threads = {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(torch.get_num_threads())}
+        theirs = json.loads(subprocess.check_output(command, env=os.environ | threads))
+    ours = []
+    for source, target in zip(sources, targets, strict=True):
+        match, seconds = timed(partial(sepda.register, source, target))
+        ours.append((seconds, np.square(match.warped - target).mean(), match.jacobian.min()))
+    for name, found in (("ANTs", theirs), ("ours", ours)):
+        seconds, mismatch, *_ = np.median(found, 0)
+        print(f"{name}: median {seconds:.2f} s, mean squared difference {mismatch:.5f}")
+    print(f"our least determinant {min(x[2] for x in ours):.2f}")
+
+
+def slices():
+    images = cases.oasis()
+    against_ants(images[40:50], images[50:60])
+
+
+def volume():
+    against_ants(*[x[None] for x in cases.volume_pair()])
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("eigsh", "slices", "volume"):
+        print(name)
+        {"eigsh": eigsh, "slices": slices, "volume": volume}[name]()
