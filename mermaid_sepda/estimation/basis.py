@@ -34,10 +34,8 @@ class Basis:
         waves = [np.pi * np.arange(m) / (high - low) for m, (low, high) in zip(knots, self.bounds, strict=True)]
         self.waves = np.stack(np.meshgrid(*waves, indexing="ij")).reshape(grid.dim, -1)[:, kept]
         self.wavenumbers = np.linalg.norm(self.waves, axis=0)
-        self.samples: Axes = [
-            np.linspace(*ends, 2 * m - 1).astype(np.float64) for m, ends in zip(knots, self.bounds, strict=True)
-        ]
-        self.fitters = separable.tensors([np.linalg.pinv(m) for m in self._matrices(self.samples)], like)
+        self.samples: Axes = [np.linspace(*ends, 2 * m - 1) for m, ends in zip(knots, self.bounds, strict=True)]
+        self.fitters = separable.tensors([np.asarray(np.linalg.pinv(m)) for m in self._matrices(self.samples)], like)
 
     def __len__(self) -> int:
         return len(self.kept)
