@@ -74,7 +74,7 @@ def _across_subjects(study: Study, noise: Noise | None, length: float | None, tr
     views = pyramid(basis, study.mask)
     carried, prior = _prior(study, noise, momentum, basis, None if drifter is None else drifter.flow)
     alignment = Alignment(study, views[-1], reference, prior)
-    _register(study, alignment, views, PILOT if known else 2 * PILOT, learn_reference=not known)
+    _register(alignment, views, PILOT if known else 2 * PILOT, learn_reference=not known)
     (group,) = alignment.evidence(views[-1], lambda done: study.progress(0.4 + 0.35 * done))
     group = replace(group, readings=(group.readings - group.readings.mean(0)) * _lost_mean(cohort))
 
@@ -108,12 +108,12 @@ def _over_time(study: Study, baselines: Cohort, noise: Noise | None, length: flo
     if momentum is None:
         # The drift changes how noise shows in the images, so a first pass over a few subjects finds it roughly.
         first = Alignment(study, view, baselines.standardised, Prior(basis, None))
-        _register(study, first, views, PILOT, everyone=False, rounds=2)
+        _register(first, views, PILOT, everyone=False, rounds=2)
         momentum = explain(first.drift, 0.0)
     carried, prior = _prior(study, noise, momentum, basis)
     references = baselines.standardised if drift_of(momentum) is None else DriftedBaselines(study, baselines, momentum)
     alignment = Alignment(study, view, references, prior)
-    _register(study, alignment, views, PILOT // 2)
+    _register(alignment, views, PILOT // 2)
     groups = alignment.evidence(view, lambda done: study.progress(0.4 + 0.35 * done))
     rest, lost = common_drift(groups, prior, study.time), _lost_mean(study.images)
     groups = [replace(g, readings=(g.readings - g.project(rest[:, None]).T * g.time) * lost) for g in groups]
@@ -134,7 +134,6 @@ def _prior(
 
 
 def _register(
-    study: Study,
     alignment: Alignment,
     views: Sequence[View],
     pilot: int,
@@ -143,7 +142,7 @@ def _register(
     rounds: int = MOST_ROUNDS,
 ) -> None:
     """Goes down the pyramid. On the finest view only the pilot subjects are left fully registered."""
-    count = len(alignment.cohort)
+    study, count = alignment.study, len(alignment.cohort)
     chosen = sorted(set(np.linspace(0, count - 1, pilot).round().astype(int).tolist()))
     others = sorted(set(range(count)) - set(chosen)) if everyone else []
     for level, view in enumerate(views):

@@ -27,7 +27,7 @@ COARSEST_POINTS = {2: 14, 3: 9}
 def edge_strength(images: Tensor, grid: Grid) -> Tensor:
     """The length of the gradient of images `[n, *grid]`, after a blur that subdues pixel noise."""
     widths = [max(1.0, STRUCTURE_BLUR / h) for h in grid.step]
-    blurs = [separable.gaussian_blur(n, np.arange(float(n)), w) for n, w in zip(grid.shape, widths, strict=True)]
+    blurs = separable.blurs(grid.shape, widths)
     blurred = separable.apply(separable.tensors(blurs, images), images)
     slopes = torch.gradient(blurred, spacing=list(grid.step), dim=list(range(1, grid.dim + 1)))
     return torch.stack(slopes).square().sum(0).sqrt()

@@ -6,7 +6,6 @@ lesion or an extra sulcus does not drag the tissue around it.
 
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -66,7 +65,7 @@ def measure(sums: Float[Tensor, "3 *points"], weight: Tensor) -> Residuals:
     sums = sums * weight
     leverage, squares, curvature = sums.flatten(1).sum(1).clamp_min(1e-30).tolist()
     level = squares / leverage
-    blurs = [separable.gaussian_blur(n, np.arange(float(n)), POOLED_POINTS) for n in weight.shape]
+    blurs = separable.blurs(weight.shape, [POOLED_POINTS] * weight.dim())
     pooled = separable.apply(separable.tensors(blurs, sums), sums[:2])
     guard = 0.05 * leverage / weight.sum()
     local = (pooled[1] + guard * level) / (pooled[0] + guard)

@@ -41,7 +41,7 @@ class View:
         axes = [x * h for x, h in zip(voxels, grid.step, strict=True)]
         self.axes, self.points = axes, mesh(voxels, like)
         widths = [softness * BLUR * max(s, 1.15) for s in strides]
-        blurs = [separable.gaussian_blur(n, np.arange(float(n)), w) for n, w in zip(grid.shape, widths, strict=True)]
+        blurs = separable.blurs(grid.shape, widths)
         self.blurs = separable.tensors(blurs, like)
         self.reducers = separable.tensors([m[x.astype(int)] for m, x in zip(blurs, voxels, strict=True)], like)
         damping = np.exp(-((np.multiply(widths, grid.step) ** 2) @ basis.waves**2) / 2)

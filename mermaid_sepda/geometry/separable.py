@@ -107,3 +107,8 @@ def gaussian_blur(size: int, points: NDArray[np.float64], width: float) -> Matri
     """Gaussian-weighted means of `size` samples around `points`; `width` is the standard deviation in samples."""
     weights = np.exp(-((points[:, None] - np.arange(size)) ** 2) / (2 * max(width, 1e-3) ** 2))
     return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def blurs(shape: Sequence[int], widths: Sequence[float]) -> list[Matrix]:
+    """For each axis, the Gaussian blur onto the same samples."""
+    return [gaussian_blur(n, np.arange(float(n)), width) for n, width in zip(shape, widths, strict=True)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -26,10 +25,7 @@ def unfolded(centre: Float[Tensor, "d *grid"], changes: Float[Tensor, "n d *grid
 
 
 def _repaired(centre: Tensor, change: Tensor, floor: Tensor, grid: Grid) -> Tensor:
-    axes = zip(grid.shape, grid.step, strict=True)
-    blurs = separable.tensors(
-        [separable.gaussian_blur(n, np.arange(n, dtype=float), max(1, WIDTH / h)) for n, h in axes], centre
-    )
+    blurs = separable.tensors(separable.blurs(grid.shape, [max(1, WIDTH / h) for h in grid.step]), centre)
     for attempt in range(10 * LOCAL_TRIES):
         margin = jacobian_determinant(centre + change, grid) / floor
         if (margin >= 1).all():
