@@ -4,6 +4,7 @@ import torch
 
 from mermaid_sepda.dynamics.transport import advection, coadjoint
 from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.geometry.separable import partials
 
 from .mermaid_loop import network
 
@@ -63,7 +64,7 @@ class _Equations(torch.nn.Module):
         velocity, noise = band.smooth(m), (pushes.view(len(y), self.dim, -1) @ self.profiles).view(shape)
 
         def transport(w):
-            changes = coadjoint(w, m, band.spectral, band.local), advection(w, moved, band.local, plus=w)
+            changes = coadjoint(w, m, band.spectral, partials(band.local, w)), advection(w, moved, band.local, plus=w)
             return torch.cat(changes, 1).flatten(1).neg_()
 
         if self.fused:

@@ -12,7 +12,6 @@ from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
 from mermaid_sepda.uncertainty import woodbury
-from mermaid_sepda.uncertainty.deformation import transform
 from mermaid_sepda.uncertainty.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import unfolded
@@ -24,8 +23,7 @@ def normals(*shape):
 
 
 def map_at(energy, z):
-    state = energy(z)
-    return transform(energy.deformation.affine(z * energy.sd), energy.pair.positions + state.displacement)
+    return energy(z).shot.points
 
 
 def distances(post, truth, inside):
@@ -38,7 +36,7 @@ def distances(post, truth, inside):
 def hessian():
     match = matched(dtype=np.float64)
     pair = match.energy.pair
-    energy = replace(match.energy, pair=pair.whitened_for(pair.residual(pair.positions)))
+    energy = replace(match.energy, pair=pair.whitened_for(pair.residual(pair.positions))[0])
     return Hessian(energy, energy(match.state.z))
 
 

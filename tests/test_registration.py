@@ -75,6 +75,22 @@ def test_nothing_off_the_mask_counts():
     assert case.error(other.map) < 0.15
 
 
+def test_a_large_image_is_fitted_on_a_sample_and_finished_on_all_voxels():
+    case = known((240, 224), noise=0.1)
+    match = sepda.register(case.source, case.target)
+    assert match.energy.pair.thinned(16 * match.state.z.numel()).count < case.source.size / 2
+    assert match.energy.pair.count == case.source.size
+    assert match.noise_sd == pytest.approx(0.1, rel=0.05)
+    assert case.error(match.map) < 0.1
+
+
+def test_a_looser_tolerance_takes_fewer_steps():
+    quick = sepda.register(known().source, known().target, tolerance=0.1)
+    assert quick.converged
+    assert len(quick.history) < 0.7 * len(matched().history)
+    assert known().error(quick.map) < 0.15
+
+
 def test_shading_is_not_taken_for_deformation():
     case = known()
     shading = 1 + 0.25 * np.linspace(-1, 1, FLAT[0])[:, None]
@@ -116,10 +132,10 @@ def test_a_shape_that_cannot_be_matched_does_not_fold():
 def test_gradient_matches_finite_differences():
     match = matched(dtype=np.float64)
     pair = match.energy.pair
-    pair = pair.whitened_for(pair.residual(pair.positions))
+    pair, _ = pair.whitened_for(pair.residual(pair.positions))
     energy, z = replace(match.energy, pair=pair, squeeze=0.95), 0.8 * match.state.z
     assert pair.whitening.excess > 0
-    assert energy(z).determinant.min() < 0.95
+    assert energy(z).barrier.determinant.min() < 0.95
     for change in torch.randn(3, *z.shape, generator=torch.manual_seed(0)).double():
         slope = (energy(z + 1e-7 * change).energy - energy(z - 1e-7 * change).energy) / 2e-7
         assert float((energy(z).gradient * change).sum()) == pytest.approx(slope, rel=1e-5)
@@ -156,6 +172,7 @@ def test_points_images_and_labels_follow_the_map():
         ({"noise_sd": "low"}, "noise_sd"),
         ({"solver": "adam"}, "gauss_newton"),
         ({"iterations": 0}, "iterations"),
+        ({"tolerance": 0}, "tolerance"),
         ({"start": np.diag([-1.0, 1, 1])}, "positive determinant"),
         ({"momentum": np.zeros(FLAT)}, "momentum has shape"),
     ],

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mermaid_sepda as sepda
-from mermaid_sepda.dynamics.shooting import Characteristics, Shooting
+from mermaid_sepda.dynamics.characteristics import Characteristics
+from mermaid_sepda.dynamics.shooting import Geodesic, shoot
 from mermaid_sepda.geometry.band import Band
+from mermaid_sepda.geometry.fields import is_small
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.separable import partials
 from mermaid_sepda.geometry.spline_periodic import PeriodicSpline
@@ -26,28 +28,34 @@ def test_both_schemes_agree_with_the_independent_sampler(shape, nodes):
     band, coarse, momentum = geodesic(shape, nodes)
     truth = traced(momentum, band.grid) - band.grid.identity(LIKE).numpy()
     inner = (slice(None), *[slice(4, -4)] * len(shape))  # The sampler does not wrap round the border.
-    for found in (Shooting(band, 4)(coarse), Characteristics(band, coarse).displacement(nodes)):
+    for found in (shoot(band, 4, coarse), Characteristics(band, coarse).displacement(nodes)):
         assert rms(voxels(band.prolong(found).numpy() - truth, band.grid)[inner]) < 0.03 * rms(voxels(truth, band.grid))
 
 
 def test_time_steps_have_order_four():
     band, coarse, _ = geodesic()
-    exact = Shooting(band, 64)(coarse)
-    errors = [float((Shooting(band, steps)(coarse) - exact).norm()) for steps in (2, 4, 8)]
+    exact = shoot(band, 64, coarse)
+    errors = [float((shoot(band, steps, coarse) - exact).norm()) for steps in (2, 4, 8)]
     assert np.polyfit(np.log([2, 4, 8]), np.log(errors), 1)[0] == pytest.approx(-4, abs=0.3)
 
 
 def test_constant_momentum_is_a_shift():
     band, _, _ = geodesic()
     momentum = torch.tensor([0.03, -0.02]).double().view(2, 1, 1).expand(2, *band.nodes)
-    torch.testing.assert_close(Shooting(band, 1)(momentum), -momentum)
+    torch.testing.assert_close(shoot(band, 1, momentum), -momentum)
 
 
-def test_tangent_matches_finite_differences():
-    band, coarse, _ = geodesic()
-    shoot, changes = Shooting(band, 3), torch.randn(2, *coarse.shape, generator=torch.manual_seed(0)).double()
-    expected = (shoot(coarse + 1e-6 * changes) - shoot(coarse - 1e-6 * changes)) / 2e-6
-    torch.testing.assert_close(shoot.tangent(coarse)(changes), expected, rtol=1e-5, atol=1e-8)
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("count", [1, 9], ids=["in NumPy", "in torch"])
+@pytest.mark.parametrize(("shape", "nodes"), [((64, 56), (32, 28)), ((24, 22, 20), (10, 9, 8))])
+def test_tangent_matches_finite_differences_and_its_adjoint(shape, nodes, count, mapped):
+    band, coarse, _ = geodesic(shape, nodes)
+    changes, forces = torch.randn(2, count, *coarse.shape, generator=torch.manual_seed(0)).double()
+    assert is_small(changes) == (count == 1)
+    path, ahead, behind = (Geodesic(band, 3, coarse + h * changes[-1], mapped) for h in (0, 1e-6, -1e-6))
+    pushed = path.tangent(changes)
+    torch.testing.assert_close(pushed[-1], (ahead.end - behind.end) / 2e-6, rtol=1e-5, atol=1e-7)
+    assert float((path.adjoint(forces) * changes).sum()) == pytest.approx(float((forces * pushed).sum()), rel=1e-10)
 
 
 def test_forward_paths_undo_backward_ones():

@@ -8,18 +8,17 @@ in Stratonovich's calculus. Heun's scheme has order 2 along a piecewise linear p
 the Wiener path.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.band import Band
-from ..geometry.grid import Grid, mesh, per_axis
+from ..geometry.grid import Axes, Grid, mesh, per_axis
 from ..geometry.kernel import Kernel
 from ..geometry.spline import Spline
 from ..noise.families import Noise, phase_shares
@@ -64,7 +63,7 @@ class Flow:
             moved = torch.add(moved, advection(late, moved - first, self.band.local, plus=late + first), alpha=-0.5)
         return moved
 
-    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Sequence[NDArray[np.float64]]) -> Tensor:
+    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Axes) -> Tensor:
         """The same on the tensor product of `axes`."""
         return self.band.read(self.displacements(pushes), axes)
 
@@ -78,10 +77,11 @@ class Flow:
             for _ in range(self.substeps):
                 if m is not None:
                     early = band.filter(m, symbol) + noise
-                    first = coadjoint(early, m, band.spectral, band.local)
+                    first = coadjoint(early, m, band.spectral, separable.partials(band.local, early))
                     predicted = m - first
                     late = band.filter(predicted, symbol) + noise
-                    m = torch.add(m, first + coadjoint(late, predicted, band.spectral, band.local), alpha=-0.5)
+                    second = coadjoint(late, predicted, band.spectral, separable.partials(band.local, late))
+                    m = torch.add(m, first + second, alpha=-0.5)
                 yield early, late
 
 
@@ -91,7 +91,7 @@ class TracedFlow(Flow):
     Strong noise draws the map out into filaments that no coarse grid can carry, though the fields stay smooth.
     """
 
-    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Sequence[NDArray[np.float64]]) -> Tensor:
+    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Axes) -> Tensor:
         band, dim = self.band, self.model.grid.dim
         origin, step = (per_axis(x, pushes) for x in ([x[0] for x in band.axes], band.step))
         start = (mesh(axes, pushes) - origin) / step

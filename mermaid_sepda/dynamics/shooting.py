@@ -4,42 +4,28 @@ With v = K m, the momentum and the displacement u = map - identity obey
 
     dm/dt = -ad*_v m,    du/dt = -v - (Du) v.
 
-`Shooting` solves both with spectral derivatives and classical Runge-Kutta steps, which is cheap to differentiate.
-`Characteristics` transports the map semi-Lagrangianly instead, which stays accurate under strong compression and
-also gives the inverse.
+Derivatives are spectral, and so skew-symmetric. The tangent and the adjoint are those of the discrete scheme, written
+out: on grids this small, autograd's bookkeeping would cost as much as the arithmetic.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ..geometry.band import Band
-from ..geometry.grid import mesh, per_axis
-from ..geometry.spline_periodic import PeriodicSpline
-from .transport import advection, coadjoint
-
-State: TypeAlias = list[Tensor]
+from ..geometry.fields import Field, add_product, is_small, tensor
+from ..geometry.grid import per_axis
+from ..geometry.separable import partials
+from .runge_kutta import State, runge_kutta
+from .transport import add_pulled, coadjoint, components, divergence, pushed
 
 STABLE_PHASE = 2.6  # Classical Runge-Kutta is stable while no wave turns by more than 2.83 radians in a step.
-
-
-def runge_kutta(decay: Callable[[State], State], state: State, dt: float) -> State:
-    """One fourth-order step of d(state)/dt = -decay(state)."""
-
-    def moved(start: State, rates: State, time: float) -> State:
-        return [torch.add(x, rate, alpha=-time) for x, rate in zip(start, rates, strict=True)]
-
-    rates = decay(state)
-    end = moved(state, rates, dt / 6)
-    for reach, weight in ((1 / 2, 1 / 3), (1 / 2, 1 / 3), (1, 1 / 6)):
-        rates = decay(moved(state, rates, reach * dt))
-        end = moved(end, rates, weight * dt)
-    return end
 
 
 def stable_steps(band: Band, momentum: Float[Tensor, "d *nodes"]) -> int:
@@ -48,70 +34,101 @@ def stable_steps(band: Band, momentum: Float[Tensor, "d *nodes"]) -> int:
     return max(1, math.ceil(math.pi * float(cells) / STABLE_PHASE))
 
 
-@dataclass(frozen=True)
-class Shooting:
-    """From initial momenta `[..., d, *nodes]` to final displacements, in `steps` steps."""
+class _Stage(NamedTuple):
+    """What one evaluation of the equations found: the momentum, the velocity's components, Dv and Du."""
 
-    band: Band
-    steps: int
+    m: Field
+    v: list[Field]
+    of_v: list[Field]
+    of_u: list[Field]
 
-    def __call__(self, momentum: Tensor) -> Tensor:
-        return self._integrate(self._decay, momentum)
 
-    def tangent(self, momentum: Float[Tensor, "d *nodes"]) -> Callable[[Tensor], Tensor]:
-        """The exact derivative of the discrete shooting at `momentum`, as a linear map of batches."""
-        band, stages = self.band, []
+class Geodesic:
+    """From `momentum` over unit time in `steps` steps. `end` is the last displacement, or unless `mapped` momentum."""
 
-        def recording(state: State) -> State:
-            stages.append((*state, band.smooth(state[0])))
-            return self._decay(state)
+    def __init__(self, band: Band, steps: int, momentum: Float[Tensor, "d *nodes"], mapped: bool = True) -> None:
+        self.band, self.steps, self.dim, self.mapped = band, steps, len(band.nodes), mapped
+        self._stages: list[_Stage] = []
+        self.end = self._integrate(self._decay, [momentum, torch.zeros_like(momentum)][: 1 + mapped])[-1]
 
-        def apply(change: Tensor) -> Tensor:
-            replay = iter(stages)
+    @property
+    def halfway(self) -> Tensor:
+        """The momentum, roughly, at half time."""
+        return tensor(self._stages[len(self._stages) // 2].m)
 
-            def decay(state: State) -> State:
-                (dm, du), (m, u, v) = state, next(replay)
-                dv = band.smooth(dm)
-                carried = advection(dv, u, band.spectral, plus=advection(v, du, band.spectral, plus=dv))
-                return [coadjoint(v, dm, band.spectral) + coadjoint(dv, m, band.spectral), carried]
+    @property
+    def momenta(self) -> list[Tensor]:
+        """Unless `mapped`: at the start and after each step."""
+        return [*[tensor(at.m) for at in self._stages[::4]], self.end]
 
-            return self._integrate(decay, change)
+    def tangent(self, changes: Float[Tensor, "*n d nodes"]) -> Tensor:
+        """From changes of the initial momentum to those of `end`."""
+        return self._replay(self._tangent_decay, self._stages, [changes, torch.zeros_like(changes)][: 1 + self.mapped])[
+            -1
+        ]
 
-        self._integrate(recording, momentum)
-        return apply
+    def adjoint(self, forces: Float[Tensor, "*n d nodes"]) -> Tensor:
+        """From gradients in `end` to those in the initial momentum."""
+        return self._replay(
+            self._adjoint_decay, self._stages[::-1], [torch.zeros_like(forces), forces][-1 - self.mapped :]
+        )[0]
 
-    def _decay(self, state: State) -> State:
-        m, u = state
-        v = self.band.smooth(m)
-        return [coadjoint(v, m, self.band.spectral), advection(v, u, self.band.spectral, plus=v)]
+    def _decay(self, band: Band, m: Field, u: Field = None) -> State:
+        velocity, derivatives = band.smooth(m), band.spectral
+        at = _Stage(m, components(velocity, self.dim), partials(derivatives, velocity), [])
+        self._stages.append(at)
+        of_m = coadjoint(velocity, m, derivatives, at.of_v)
+        if u is None:
+            return [of_m]
+        at.of_u.extend(partials(derivatives, u))
+        return [of_m, pushed(at.of_u, at.v, velocity)]
 
-    def _integrate(self, decay: Callable[[State], State], momentum: Tensor) -> Tensor:
-        state = [momentum, torch.zeros_like(momentum)]
+    def _tangent_decay(self, band: Band, at: _Stage, dm: Field, du: Field = None) -> State:
+        velocity, derivatives = band.smooth(dm), band.spectral
+        dv = components(velocity, self.dim)
+        of_m = divergence([add_product(dm * v, at.m, change) for v, change in zip(at.v, dv, strict=True)], derivatives)
+        add_pulled(add_pulled(of_m, at.of_v, dm), partials(derivatives, velocity), at.m)
+        return [of_m] if du is None else [of_m, pushed(at.of_u + partials(derivatives, du), dv + at.v, velocity)]
+
+    def _adjoint_decay(self, band: Band, at: _Stage, a: Field, b: Field = None) -> State:
+        """With `a` and `b` dual to m and u: ad_v a + K (b + (Du)^T b - ad*_a m), and -div(b v^T)."""
+        derivatives = band.spectral
+        of_a = partials(derivatives, a)
+        turned = coadjoint(a, at.m, derivatives, of_a)
+        to_v = -turned if b is None else add_pulled(b - turned, at.of_u, b)
+        to_m = pushed(at.of_v, components(a, self.dim), band.smooth(to_v))
+        to_m -= pushed(of_a, at.v)
+        return [to_m] if b is None else [to_m, -divergence([b * v for v in at.v], derivatives)]
+
+    def _replay(self, decay: Callable[..., State], stages: Iterable[_Stage], state: list[Tensor]) -> list[Tensor]:
+        left = iter(stages if is_small(state[0]) else map(_as_tensors, stages))
+        return self._integrate(lambda band, *now: decay(band, next(left), *now), state)
+
+    @np.errstate(all="ignore")  # A line search may overshoot until the fields overflow, and then backs off.
+    def _integrate(self, decay: Callable[..., State], start: list[Tensor]) -> list[Tensor]:
+        band, state = (self.band.in_numpy, [x.numpy() for x in start]) if is_small(start[0]) else (self.band, start)
         for _ in range(self.steps):
-            state = runge_kutta(decay, state, 1 / self.steps)
-        return state[1]
+            state = runge_kutta(lambda now: decay(band, *now), state, 1 / self.steps)
+        return [tensor(x) for x in state]
 
 
-class Characteristics:
-    """The velocity along the geodesic from `momentum`, and the paths that points take through it."""
+def _as_tensors(at: _Stage) -> _Stage:
+    return _Stage(tensor(at.m), *[[tensor(x) for x in fields] for fields in at[1:]])
 
-    def __init__(self, band: Band, momentum: Float[Tensor, "d *nodes"], steps: int | None = None) -> None:
-        self.band = band
-        self.steps = steps or max(2, math.ceil(0.6 * stable_steps(band, momentum)))
-        momenta = [momentum]
-        for _ in range(2 * self.steps):  # Each step along a path also reads the velocity halfway.
-            momenta += runge_kutta(self._decay, momenta[-1:], 0.5 / self.steps)
-        self.velocities = [PeriodicSpline(band.smooth(m), band.grid) for m in momenta]
 
-    def displacement(self, cells: Sequence[int], inverse: bool = False) -> Float[Tensor, "d *cells"]:
-        """Of the map, traced from time 1 back to 0, or of its inverse, traced forwards."""
-        start = mesh(self.band.grid.cells(cells), self.band.like)
-        velocities = self.velocities if inverse else self.velocities[::-1]
-        stages = (velocities[2 * step + half] for step in range(self.steps) for half in (0, 1, 1, 2))
-        state = [torch.zeros_like(start)]
-        for _ in range(self.steps):
-            state = runge_kutta(lambda s: [next(stages)(start + s[0])], state, (-1 if inverse else 1) / self.steps)
-        return state[0]
+def shoot(band: Band, steps: int, momentum: Tensor) -> Tensor:
+    """The displacement of a `Geodesic`, for autograd."""
+    displacement: Tensor = _Shoot.apply(momentum, band, steps)
+    return displacement
 
-    def _decay(self, state: State) -> State:
-        return [coadjoint(self.band.smooth(state[0]), state[0], self.band.spectral)]
+
+class _Shoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, momentum: Tensor, band: Band, steps: int) -> Tensor:
+        ctx.geodesic = Geodesic(band, steps, momentum.detach())
+        return ctx.geodesic.end.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, forces: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.geodesic.adjoint(forces.detach()), None, None

@@ -4,26 +4,56 @@ Fields are `[..., channels, *grid]` and broadcast. `derivatives` holds one deriv
 """
 
 from collections.abc import Sequence
+from functools import cache
 
-import torch
-from torch import Tensor
-
+from ..geometry.fields import Field, add_product
 from ..geometry.separable import along, partials
 
 
-def coadjoint(w: Tensor, m: Tensor, derivatives: Sequence[Tensor], of_field: Sequence[Tensor] | None = None) -> Tensor:
-    """ad*_w m = div(m w^T) + (Dw)^T m, in conservative form. `of_field` differentiates w, if it is given."""
-    dim = len(derivatives)
-    channel = -dim - 1
-    total = torch.stack([(slope * m).sum(channel) for slope in partials(of_field or derivatives, w)], channel)
-    for axis, speed in enumerate(w.split(1, channel), -dim):
-        total = total + along(derivatives[axis], m * speed, axis)
+def coadjoint(w: Field, m: Field, derivatives: Sequence[Field], slopes: Sequence[Field] | None = None) -> Field:
+    """ad*_w m = div(m w^T) + (Dw)^T m, in conservative form. `slopes` are those of w, if they are at hand."""
+    flux = divergence([m * speed for speed in components(w, len(derivatives))], derivatives)
+    return add_pulled(flux, slopes or partials(derivatives, w), m)
+
+
+def advection(w: Field, field: Field, derivatives: Sequence[Field], plus: Field | None = None) -> Field:
+    """(D field) w for each channel of `field`, added to `plus` if given."""
+    return pushed(partials(derivatives, field), components(w, len(derivatives)), plus)
+
+
+def components(w: Field, dim: int) -> list[Field]:
+    """Views of the channels of w, each shaped to broadcast over channels."""
+    return [w[channel] for channel in _channels(dim)]
+
+
+def pushed(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None = None) -> Field:
+    """(Df) w, from the slopes of f and the components of w, added to `plus` if given."""
+    total = slopes[0] * speeds[0]
+    for axis in range(1, len(slopes)):
+        add_product(total, slopes[axis], speeds[axis])
+    if plus is not None:
+        total += plus
     return total
 
 
-def advection(w: Tensor, field: Tensor, derivatives: Sequence[Tensor], plus: Tensor | None = None) -> Tensor:
-    """(D field) w for each channel of `field`, added to `plus` if given."""
-    for slope, speed in zip(partials(derivatives, field), w.split(1, -len(derivatives) - 1), strict=True):
-        plus = slope * speed if plus is None else torch.addcmul(plus, slope, speed)
-    assert plus is not None
-    return plus
+def add_pulled(total: Field, slopes: Sequence[Field], covector: Field) -> Field:
+    """Adds (Df)^T covector to `total` in place, from the slopes of f."""
+    dim = len(slopes)
+    for channel, slope in zip(_channels(dim), slopes, strict=True):
+        part = total[channel]
+        for entry, weight in zip(components(slope, dim), components(covector, dim), strict=True):
+            add_product(part, entry, weight)
+    return total
+
+
+def divergence(fluxes: Sequence[Field], derivatives: Sequence[Field]) -> Field:
+    """The sum over the axes of each one's derivative of its own flux."""
+    total = along(derivatives[-1], fluxes[-1], -1)
+    for axis in range(-len(derivatives), -1):
+        total += along(derivatives[axis], fluxes[axis], axis)
+    return total
+
+
+@cache
+def _channels(dim: int) -> list[tuple[object, ...]]:
+    return [(..., slice(i, i + 1), *[slice(None)] * dim) for i in range(dim)]

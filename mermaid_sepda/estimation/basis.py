@@ -7,14 +7,12 @@ from functools import reduce
 import numpy as np
 import torch
 from jaxtyping import Float
-from numpy.typing import NDArray
 from scipy.fft import dct
 from torch import Tensor
 
 from ..geometry import separable
-from ..geometry.grid import Grid
+from ..geometry.grid import Axes, Grid
 
-Axes = Sequence[NDArray[np.float64]]
 Box = Sequence[tuple[int, int]]
 """The first and last voxel along each axis."""
 

@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
+from ..dynamics.characteristics import Characteristics
 from ..dynamics.flow import Flow, Model
 from ..dynamics.resolution import kernel_nodes
 from ..dynamics.response import STEPS, drift_flow
-from ..dynamics.shooting import Characteristics, Shooting, stable_steps
+from ..dynamics.shooting import shoot, stable_steps
 from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.band import Band
@@ -120,7 +121,7 @@ def fit_momentum(model: Model, misfits: Sequence[Misfit], soften: bool = False) 
 
 
 def _shot(band: Band, momentum: Tensor) -> Tensor:
-    return Shooting(band, min(24, 1 + stable_steps(band, momentum.detach().nan_to_num())))(momentum)
+    return shoot(band, min(24, 1 + stable_steps(band, momentum.detach().nan_to_num())), momentum)
 
 
 def _minimise(band: Band, misfits: Sequence[Misfit], stiffness: float, start: Tensor) -> Tensor:

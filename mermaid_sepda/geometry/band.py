@@ -1,15 +1,16 @@
 """The coarse grid on which smooth fields live."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from . import separable
-from .grid import Grid
+from .fields import Field
+from .grid import Axes, Grid
 from .kernel import Kernel
 
 
@@ -33,6 +34,10 @@ class Band:
         return separable.tensors([separable.fourier(m) for m in self.nodes], self.like)
 
     @cached_property
+    def inverse_fourier(self) -> list[Tensor]:
+        return separable.transposed(self.fourier)
+
+    @cached_property
     def symbol(self) -> Tensor:
         """The kernel's eigenvalue for each coefficient of `fourier`."""
         held = [np.minimum(k, n // 2) for k, n in zip(self.frequencies, self.grid.shape, strict=True)]
@@ -54,7 +59,16 @@ class Band:
         """Spline interpolation from the nodes to the voxels."""
         return self.reader(self.grid.axes)
 
-    def reader(self, axes: Sequence[NDArray[np.float64]], derivative: bool = False) -> list[Tensor]:
+    @cached_property
+    def in_numpy(self) -> "Band":
+        """A copy whose `filter`, `smooth` and derivatives serve NumPy fields."""
+        band = copy(self)
+        for name in ("fourier", "inverse_fourier", "spectral", "local"):
+            setattr(band, name, [matrix.numpy() for matrix in getattr(self, name)])
+        band.symbol = self.symbol.numpy()  # type: ignore[assignment]
+        return band
+
+    def reader(self, axes: Axes, derivative: bool = False) -> list[Tensor]:
         """Matrices that read the spline through the nodes, or its derivative, at other positions."""
         matrices = [
             separable.natural_spline(len(nodes), (x - nodes[0]) / h, derivative) / (h if derivative else 1)
@@ -62,15 +76,15 @@ class Band:
         ]
         return separable.tensors(matrices, self.like)
 
-    def read(self, field: Tensor, axes: Sequence[NDArray[np.float64]]) -> Tensor:
+    def read(self, field: Tensor, axes: Axes) -> Tensor:
         """A field that need not be periodic, on the tensor product of `axes`."""
         return separable.apply(self.reader(axes), field)
 
-    def filter(self, field: Tensor, symbol: Tensor) -> Tensor:
+    def filter(self, field: Field, symbol: Field) -> Field:
         """Multiplies each Fourier coefficient by `symbol`."""
-        return separable.apply(separable.transposed(self.fourier), separable.apply(self.fourier, field) * symbol)
+        return separable.apply(self.inverse_fourier, separable.apply(self.fourier, field) * symbol)
 
-    def smooth(self, momentum: Tensor) -> Tensor:
+    def smooth(self, momentum: Field) -> Field:
         """The velocity K m."""
         return self.filter(momentum, self.symbol)
 
@@ -85,6 +99,12 @@ class Band:
     def interpolate(self, field: Tensor) -> Tensor:
         """A field that need not be periodic, at the voxels."""
         return separable.apply(self.to_voxels, field)
+
+
+def periodic_reader(grid: Grid, cells: Sequence[int], axes: Axes, like: Tensor) -> list[Tensor]:
+    """Matrices that read a periodic field on `cells` at the tensor product of `axes`."""
+    parts = zip(cells, axes, grid.step, grid.period, strict=True)
+    return separable.tensors([separable.fourier_reading(m, (x + h / 2) / p) for m, x, h, p in parts], like)
 
 
 def resample(field: Tensor, shape: Sequence[int]) -> Tensor:

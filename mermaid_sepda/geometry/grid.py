@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..errors import InputError
+
+Axes: TypeAlias = Sequence[NDArray[np.float64]]
+"""Positions along each axis, which stand for their tensor product."""
 
 MAX_VOXELS = 2**27
 MAX_SIDE = 8192
@@ -89,7 +93,7 @@ class Grid:
         return field * per_axis(self.step, field)
 
 
-def mesh(axes: Sequence[NDArray[np.float64]], like: Tensor) -> Float[Tensor, "d *grid"]:
+def mesh(axes: Axes, like: Tensor) -> Float[Tensor, "d *grid"]:
     """The positions of a tensor-product grid."""
     return torch.stack(torch.meshgrid(*[torch.from_numpy(x).to(like) for x in axes], indexing="ij"))
 

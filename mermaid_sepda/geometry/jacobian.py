@@ -18,8 +18,22 @@ def determinant(rows: Sequence[Sequence[Tensor]]) -> Tensor:
 
 def stretch(slopes: Sequence[Tensor]) -> Tensor:
     """det(I + Du) from the derivatives of a displacement `[..., d, *grid]` along each axis."""
+    return determinant(_plus_identity(slopes))
+
+
+def stretch_gradient(slopes: Sequence[Tensor]) -> list[Tensor]:
+    """The derivative of `stretch` in each of `slopes`: the cofactors."""
+    rows, dim = _plus_identity(slopes), len(slopes)
+
+    def cofactor(j: int, i: int) -> Tensor:
+        return determinant([[*row[:i], *row[i + 1 :]] for row in [*rows[:j], *rows[j + 1 :]]]) * (-1.0) ** (i + j)
+
+    return [torch.stack([cofactor(j, i) for i in range(dim)], -dim - 1) for j in range(dim)]
+
+
+def _plus_identity(slopes: Sequence[Tensor]) -> list[list[Tensor]]:
     axis = -len(slopes) - 1
-    return determinant([[x + 1 if i == j else x for i, x in enumerate(s.unbind(axis))] for j, s in enumerate(slopes)])
+    return [[x + 1 if i == j else x for i, x in enumerate(s.unbind(axis))] for j, s in enumerate(slopes)]
 
 
 def jacobian_determinant(maps: Tensor, grid: Grid) -> Tensor:

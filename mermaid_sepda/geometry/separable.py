@@ -10,24 +10,26 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from numpy.typing import NDArray
 from scipy.linalg import solve_banded
 from torch import Tensor
 
+from .fields import Field
+
 Matrix: TypeAlias = NDArray[np.float64]
 
 
-def along(matrix: Float[Tensor, "new old"], field: Tensor, axis: int) -> Tensor:
-    """Applies `matrix` to one axis of `field`, counted from the end: -1 is the last."""
+def along(matrix: Field, field: Field, axis: int) -> Field:
+    """Applies `matrix` `[new, old]` to one axis of `field`, counted from the end: -1 is the last."""
     if axis == -1:
-        return field @ matrix.mT
-    stacked = field.reshape(-1, field.shape[axis], field.shape[axis + 1 :].numel())
-    product = torch.bmm(matrix.expand(len(stacked), -1, -1), stacked)
-    return product.view(*field.shape[:axis], len(matrix), *field.shape[axis + 1 :])
+        return field @ matrix.T
+    if axis == -2:
+        return matrix @ field
+    shape = field.shape
+    return (matrix @ field.reshape(*shape[: axis + 1], -1)).reshape(*shape[:axis], -1, *shape[axis + 1 :])
 
 
-def apply(matrices: Sequence[Tensor], field: Tensor) -> Tensor:
+def apply(matrices: Sequence[Field], field: Field) -> Field:
     """Applies one matrix to each of the last `len(matrices)` axes."""
     for axis in range(-len(matrices), 0):
         field = along(matrices[axis], field, axis)
@@ -39,7 +41,7 @@ def transposed(matrices: Sequence[Tensor]) -> list[Tensor]:
     return [matrix.mT for matrix in matrices]
 
 
-def partials(derivatives: Sequence[Tensor], field: Tensor) -> list[Tensor]:
+def partials(derivatives: Sequence[Field], field: Field) -> list[Field]:
     """The derivative of `field` along each axis, given each axis's derivative matrix."""
     return [along(derivatives[axis], field, axis) for axis in range(-len(derivatives), 0)]
 
@@ -55,11 +57,16 @@ def frequencies(count: int) -> NDArray[np.int64]:
     return (np.arange(count) + 1) // 2
 
 
+def waves(count: int, turns: NDArray[np.float64]) -> Matrix:
+    """The first `count` of 1, sin, cos, sin, ..., each of mean square 1, at `turns` shares of the period."""
+    k, sine = frequencies(count)[:, None], np.arange(count)[:, None] % 2
+    return np.asarray(np.where(k, 2**0.5, 1) * np.cos(2 * np.pi * (k * turns - sine / 4)))
+
+
+@lru_cache(128)
 def fourier(size: int, count: int | None = None) -> Matrix:
-    """The first `count` rows of the orthonormal real Fourier transform (1, sin, cos, sin, ...) of `size` cells."""
-    k = frequencies(size if count is None else count)[:, None]
-    phase = 2 * np.pi * k * (np.arange(size) + 0.5) / size
-    rows = np.where(np.arange(len(k))[:, None] % 2, np.sin(phase), np.cos(phase))
+    """The first `count` rows of the orthonormal real Fourier transform of `size` cells."""
+    rows = waves(size if count is None else count, (np.arange(size) + 0.5) / size)
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
 
@@ -78,6 +85,12 @@ def fourier_resampling(new: int, old: int) -> Matrix:
         return np.eye(new)
     shared = min(new, old) - 1 | 1
     return np.asarray(fourier(new, shared).T @ fourier(old, shared) * (new / old) ** 0.5)
+
+
+def fourier_reading(size: int, turns: NDArray[np.float64]) -> Matrix:
+    """Reads the trigonometric interpolant of `size` cells, less any Nyquist wave, at `turns` shares of the period."""
+    held = size - 1 | 1
+    return np.asarray(waves(held, turns).T @ fourier(size, held) / size**0.5)
 
 
 def natural_spline(size: int, points: NDArray[np.float64], derivative: bool = False) -> Matrix:

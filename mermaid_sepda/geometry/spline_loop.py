@@ -132,6 +132,9 @@ def read(coefficients: Tensor, points: Tensor, margin: int) -> Tensor:
     arguments = table, tuple(coefficients.shape[1:]), points.contiguous().numpy(), out.numpy(), constants
     threads = max(1, min(torch.get_num_threads(), count * size // POINTS_PER_THREAD))
     cuts = [size * i // threads for i in range(threads + 1)]
+    if threads == 1:
+        _read(*arguments, *cuts)
+        return out
     with ThreadPoolExecutor(threads) as pool:
         others = [pool.submit(_read, *arguments, *cuts[i : i + 2]) for i in range(1, threads)]
         _read(*arguments, *cuts[:2])

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry.arrays import as_tensor
-from ..geometry.grid import Grid
+from ..geometry.grid import Axes, Grid
 
 MAX_PROFILES = 2048
 _DOUBLE = torch.empty(0, dtype=torch.float64)
@@ -48,7 +48,7 @@ class Noise(ABC):
         """For each profile, the width of a Gaussian that varies as quickly."""
 
     @abstractmethod
-    def profiles(self, grid: Grid, axes: Sequence[NDArray[np.float64]], like: Tensor) -> Float[Tensor, "p *nodes"]:
+    def profiles(self, grid: Grid, axes: Axes, like: Tensor) -> Float[Tensor, "p *nodes"]:
         """The unit-amplitude profiles on the tensor product of `axes`."""
 
     def with_amplitudes(self, amplitudes: Any) -> Self:
@@ -116,7 +116,7 @@ class RadialNoise(Noise):
             raise InputError("The noise's centres and width must be in units where the image's longest side is 1.")
         return np.asarray(width * self.GAUSSIAN_WIDTH)
 
-    def profiles(self, grid: Grid, axes: Sequence[NDArray[np.float64]], like: Tensor) -> Float[Tensor, "p *nodes"]:
+    def profiles(self, grid: Grid, axes: Axes, like: Tensor) -> Float[Tensor, "p *nodes"]:
         count = self.count(grid.dim)
         centres = torch.as_tensor(self.centres).to(like)
         width = torch.as_tensor(self.width, dtype=like.dtype, device=like.device).reshape(-1, 1)
@@ -168,7 +168,7 @@ class SinusoidalNoise(Noise):
         waves = np.indices([self.order] * grid.dim).reshape(grid.dim, self.count(grid.dim)).T + 1
         return np.asarray(1.2 / np.pi * (np.array(grid.extent) / waves).min(1))
 
-    def profiles(self, grid: Grid, axes: Sequence[NDArray[np.float64]], like: Tensor) -> Float[Tensor, "p *nodes"]:
+    def profiles(self, grid: Grid, axes: Axes, like: Tensor) -> Float[Tensor, "p *nodes"]:
         count = self.count(grid.dim)
         waves = np.indices([self.order] * grid.dim).reshape(grid.dim, count, 1) + 1
         sines = [np.sin(k * np.pi * x / side) for k, x, side in zip(waves, axes, grid.extent, strict=True)]

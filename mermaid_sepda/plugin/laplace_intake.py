@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..dynamics.shooting import Characteristics
+from ..dynamics.characteristics import Characteristics
 from ..errors import ConvergenceError, InputError
 from ..geometry.arrays import as_tensor
 from ..geometry.grid import Grid

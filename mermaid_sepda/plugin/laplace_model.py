@@ -6,7 +6,7 @@ import torch
 from mermaid.registration_networks import RegistrationMapLoss, RegistrationNet
 from torch import Tensor
 
-from ..dynamics.shooting import Characteristics
+from ..dynamics.characteristics import Characteristics
 from ..geometry.band import Band, resample
 from ..geometry.grid import Grid
 from ..geometry.spline_periodic import PeriodicSpline

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..geometry.grid import Grid, mesh
 from .reading import nearest
 
-SAMPLE, LEAST_SAMPLE = 50_000, 200
+SAMPLE, LEAST_SAMPLE = 8000, 200
 KNOTS = 12
 FAR_BETTER, CLEARLY_BETTER = 0.5, 0.85
 UNLIKE = 0.15  # the share of the target's variance that a straight line must leave
@@ -21,7 +21,7 @@ def in_contrast_of(
     source: Tensor, target: Tensor, mask: Tensor, grid: Grid, points: Callable[[tuple[int, ...]], Tensor], aligned: bool
 ) -> Tensor:
     """The source, remapped if a sample of voxels calls for it. `points` gives the map so far on any cells."""
-    stride = math.ceil((source.numel() / SAMPLE) ** (1 / grid.dim))
+    stride = math.ceil((float(mask.sum()) / SAMPLE) ** (1 / grid.dim))
     cells = tuple(max(1, n // stride) for n in grid.shape)
     here = grid.to_index(mesh(grid.cells(cells), source))
     inside = nearest(mask, here) > 0

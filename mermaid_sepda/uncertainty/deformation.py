@@ -1,7 +1,6 @@
 """From the unknowns to a map: map = start o (identity + small affine map) o shooting."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.shooting import Characteristics, Shooting
+from ..dynamics.characteristics import Characteristics
+from ..dynamics.shooting import Geodesic
 from ..geometry import separable
 from ..geometry.band import Band, resample
 from ..geometry.grid import Grid
@@ -48,37 +48,38 @@ class Deformation:
 
     def affine(self, unknowns: Tensor) -> Float[Tensor, "d 1+d"]:
         """The whole affine part of the map."""
-        return self.start + self.start[:, 1:] @ self.affine_change(unknowns)
+        return self.start + self.affine_change(unknowns)
 
     def affine_change(self, unknowns: Tensor) -> Float[Tensor, "... d 1+d"]:
         """The unknown part, which turns about the centre of the image, as a shift and a matrix."""
-        return unknowns[..., : self.grid.dim + 1] @ self._centring
+        return self.start[:, 1:] @ unknowns[..., : self.grid.dim + 1] @ self._centring
 
     def momentum(self, unknowns: Tensor, cells: tuple[int, ...] | None = None) -> Tensor:
         """The initial momentum on the nodes, or on other cells."""
-        box = self.modes.box(self.count)
+        box = self._box
         table = unknowns.new_zeros(*unknowns.shape[:-1], math.prod(box))
-        table = table.index_copy(-1, self._place, unknowns[..., self.grid.dim + 1 :] / self._symbol)
+        table.index_copy_(-1, self._place, unknowns[..., self.grid.dim + 1 :] / self.symbol)
         matrices = self._synthesis if cells is None else self.modes.synthesis(box, cells, unknowns)
         return separable.apply(matrices, table.unflatten(-1, box))
 
     def coefficients(self, momentum: Float[Tensor, "d *cells"]) -> Float[Tensor, "d modes"]:
         """The velocity coefficients of a momentum on any cells."""
-        matrices = self.modes.synthesis(self.modes.box(self.count), momentum.shape[1:], momentum)
+        matrices = self.modes.synthesis(self._box, momentum.shape[1:], momentum)
         table = separable.apply(separable.transposed(matrices), momentum) / momentum[0].numel()
-        return table.flatten(1)[:, self._place] * self._symbol
+        return table.flatten(1)[:, self._place] * self.symbol
 
-    def displacement(self, unknowns: Tensor) -> Float[Tensor, "d *nodes"]:
-        """Of the shooting alone, by the scheme that the solvers differentiate."""
-        momentum = self.momentum(unknowns)
-        return Shooting(self.band, self.steps)(momentum) if self.count else momentum
+    def geodesic(self, unknowns: Tensor) -> Geodesic:
+        """The shooting alone, by the scheme that the solvers differentiate."""
+        return Geodesic(self.band, self.steps if self.count else 0, self.momentum(unknowns))
 
-    def tangent(self, unknowns: Tensor) -> Callable[[Tensor], Tensor]:
-        """The derivative of `displacement`, for batches of changes in the unknowns."""
-        if not self.count:
-            return self.momentum
-        shoot = Shooting(self.band, self.steps).tangent(self.momentum(unknowns))
-        return lambda change: shoot(self.momentum(change))
+    def gradient(self, to_affine: Float[Tensor, "*n d 1+d"], to_momentum: Tensor) -> Float[Tensor, "*n d columns"]:
+        """In the unknowns, from those in `affine` and in `momentum`."""
+        return torch.cat([self.start[:, 1:].mT @ to_affine @ self._centring.mT, self.to_modes(to_momentum)], -1)
+
+    def to_modes(self, to_momentum: Tensor) -> Float[Tensor, "*n d modes"]:
+        """The adjoint of `momentum`."""
+        table = separable.apply(separable.transposed(self._synthesis), to_momentum).flatten(-self.grid.dim)
+        return table.index_select(-1, self._place).div_(self.symbol)
 
     def with_stable_steps(self, unknowns: Tensor) -> "Deformation":
         """With as many time steps as these unknowns need, and no fewer than before."""
@@ -113,13 +114,17 @@ class Deformation:
         return torch.from_numpy(matrix).to(self.start)
 
     @cached_property
-    def _place(self) -> Tensor:
-        return self.modes.place(self.count, self.modes.box(self.count), self.start.device)
+    def _box(self) -> tuple[int, ...]:
+        return self.modes.box(self.count)
 
     @cached_property
-    def _symbol(self) -> Tensor:
+    def _place(self) -> Tensor:
+        return self.modes.place(self.count, self._box, self.start.device)
+
+    @cached_property
+    def symbol(self) -> Tensor:
         return torch.from_numpy(self.modes.symbol[: self.count]).to(self.start)
 
     @cached_property
     def _synthesis(self) -> list[Tensor]:
-        return self.modes.synthesis(self.modes.box(self.count), self.band.nodes, self.start)
+        return self.modes.synthesis(self._box, self.band.nodes, self.start)

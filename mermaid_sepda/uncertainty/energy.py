@@ -1,9 +1,6 @@
 """The negative log posterior of a registration, in nats, as a function of the whitened unknowns z:
 
-    |residual|^2 / (2 noise) + |z|^2 / 2 + stiffness / 2 * |excess of the Jacobian determinant|^2
-
-The last term is zero while the determinant stays within `squeeze` and its reciprocal. It keeps the map from folding
-at the few places where it would, so that alpha need not be raised everywhere.
+|residual|^2 / (2 noise) + |z|^2 / 2 + a barrier against folds
 """
 
 from dataclasses import dataclass
@@ -13,17 +10,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..geometry import separable
-from ..geometry.band import resample
-from ..geometry.jacobian import stretch
-from .deformation import Deformation, transform
+from .barrier import Barrier
+from .deformation import Deformation
 from .pair import Pair, Residual
 from .prior import Prior
-
-
-def excess(determinant: Tensor, squeeze: float) -> Tensor:
-    """How far the determinant, or its reciprocal, is below `squeeze`."""
-    return (squeeze - torch.minimum(determinant, 1 / determinant.clamp_min(1))).relu()
+from .shot import Shot, Sites
 
 
 @dataclass(frozen=True)
@@ -34,56 +25,42 @@ class State:
     energy: float
     gradient: Float[Tensor, "d columns"]
     residual: Residual
-    displacement: Float[Tensor, "d *cells"]  # of the shooting alone
-    determinant: Float[Tensor, "*nodes"]
+    shot: Shot
+    barrier: Barrier
 
 
 @dataclass(frozen=True)
 class Energy:
-    """`noise` is the variance that white noise would need to blur the fit as much as the real residual does.
-
-    `defect` is added to the displacement. It is the gap to a finer shooting, so that the minimum is the finer one's.
-    """
+    """`noise` is the variance that white noise would need to blur the fit as much as the real residual does."""
 
     pair: Pair
     deformation: Deformation
+    sites: Sites
     prior: Prior
     noise: float
     stiffness: float = 0.0
-    defect: Float[Tensor, "d *cells"] | None = None
     squeeze: float = 0.3
 
     @cached_property
     def sd(self) -> Tensor:
         return self.prior.sd(self.deformation.count, self.pair.target)
 
+    @property
+    def worth(self) -> float:
+        """What the mismatch weighs as a whole, to compare two samples of the same images by."""
+        return self.pair.count / self.noise
+
     def __call__(self, z: Tensor) -> State:
-        with torch.enable_grad():
-            unknowns = (z * self.sd).requires_grad_()
-            coarse = self.deformation.displacement(unknowns)
-            displacement = separable.apply(self._to_cells, coarse)
-            if self.defect is not None:
-                displacement = displacement + self.defect
-            points = transform(self.deformation.affine(unknowns), self.pair.positions + displacement)
-            determinant = self.determinant(coarse)
-            barrier = excess(determinant, self.squeeze).square().sum() * (self.stiffness / 2)
-        residual = self.pair.residual(points.detach())
-        pull = residual.slopes * (self.pair.whitening(residual.values) / self.noise)
-        outputs, seeds = ([points, barrier], [pull, torch.ones_like(barrier)]) if barrier > 0 else ([points], [pull])
-        (gradient,) = torch.autograd.grad(outputs, unknowns, seeds)
-        mismatch, size = (x.square().sum(dtype=torch.float64) / 2 for x in (residual.values, z))
-        energy = float(mismatch / self.noise + size + barrier.detach())
-        return State(z, energy, gradient * self.sd + z, residual, displacement.detach(), determinant.detach())
+        shot = Shot(self.deformation, z * self.sd, self.sites)
+        return self.state(z, shot, self.pair.residual(shot.points))
 
-    def determinant(self, coarse: Float[Tensor, "d *nodes"]) -> Float[Tensor, "*nodes"]:
-        """Of the shooting's map, given its displacement before the defect is added."""
-        return stretch(separable.partials(self.deformation.band.spectral, coarse + self._coarse_defect))
-
-    @cached_property
-    def _coarse_defect(self) -> Tensor | float:
-        return 0.0 if self.defect is None else resample(self.defect, self.deformation.band.nodes)
-
-    @cached_property
-    def _to_cells(self) -> list[Tensor]:
-        sizes = zip(self.pair.cells, self.deformation.band.nodes, strict=True)
-        return separable.tensors([separable.fourier_resampling(*size) for size in sizes], self.pair.target)
+    def state(self, z: Tensor, shot: Shot, residual: Residual) -> State:
+        """At z, whose shot and residual are at hand."""
+        spectral = self.deformation.band.spectral
+        barrier = Barrier(shot.displacement + self.sites.on_nodes, spectral, self.squeeze, self.stiffness)
+        forces = residual.slopes * (self.pair.whitening(residual.values) / self.noise)
+        mismatch, size = (float(x.square().sum(dtype=torch.float64)) for x in (residual.values, z))
+        energy = (mismatch / self.noise + size) / 2 + barrier.energy
+        return State(
+            z, energy, torch.addcmul(z, shot.pull(forces, barrier.gradient()), self.sd), residual, shot, barrier
+        )

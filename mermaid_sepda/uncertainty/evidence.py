@@ -48,9 +48,7 @@ def noise_level(pair: Pair, residual: Residual, decided: float) -> NoiseLevel:
     variance = float((edges * values.square()).sum() / (edges * pair.weight.square()).sum().clamp_min(1e-30))
     on_edges = float(edges.sqrt().sum().square() / edges.sum().clamp_min(1e-30))
     plain = float(values.square().sum() / pair.count)
-    variance = max(
-        x / max(1 - decided / max(n, 1), LEAST_LEFT) for x, n in ((variance, on_edges), (plain, float(pair.count)))
-    )
+    variance = max(x / max(1 - decided / max(n, 1), LEAST_LEFT) for x, n in ((variance, on_edges), (plain, pair.count)))
     if variance <= floor:
         return NoiseLevel(floor, 1.0)
     if not on_edges:

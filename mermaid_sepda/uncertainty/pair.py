@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry import separable
-from ..geometry.grid import MIN_SIDE, Grid, mesh, per_axis
+from ..geometry.grid import MIN_SIDE, Axes, Grid, mesh, per_axis
 from ..geometry.spline import Spline
 from .whitening import Whitening
 
 BLUR = 0.5  # of a cell
+WORTH_THINNING = 0.35  # the share of the cells that would be kept
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,9 @@ class Residual:
 
     warped: Float[Tensor, "*cells"]  # source(map)
     values: Float[Tensor, "*cells"]  # gain * warped + offset - target, whitened
-    slopes: Float[Tensor, "d *cells"]  # its derivative in the map, before whitening
+    gradient: Float[Tensor, "d *cells"]  # of the source where it was read, per cell
+    slopes: Float[Tensor, "d *cells"]  # the derivative of `values` in the map, before whitening
     gain: Tensor
-
-
-def straight_line(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The gain and offset that take `x` closest to `y`."""
-    mean_x, mean_y = ((v * weight).sum() / weight.sum() for v in (x, y))
-    lever = (x - mean_x) * weight
-    gain = (lever * (y - mean_y)).sum() / (lever * (x - mean_x)).sum().clamp_min(torch.finfo(x.dtype).tiny)
-    return gain, mean_y - gain * mean_x
 
 
 class Pair:
@@ -41,7 +35,7 @@ class Pair:
         self.grid = grid
         wanted = [max(2 * MIN_SIDE, resolution * p / max(grid.period)) for p in grid.period]
         self.cells = tuple(round(m) if m < 0.8 * n else n for m, n in zip(wanted, grid.shape, strict=True))
-        self.axes = grid.cells(self.cells)
+        self.axes: Axes = grid.cells(self.cells)
         if self.cells != grid.shape:
             axes = zip(grid.shape, self.cells, self.axes, grid.step, strict=True)
             blurs = separable.tensors(
@@ -50,39 +44,65 @@ class Pair:
             source, target, mask = separable.apply(blurs, torch.stack([source, target * mask, mask]))
             target = target / mask.clamp_min(1e-3)  # Nothing off the mask may leak in,
             mask = (mask / mask.max()) ** 4  # so cells that straddle its rim compare unlike things and count less.
-        self.source, self.target, self.weight = source, target, mask.sqrt()
-        self.spline = Spline(source)
-        self.count = mask.sum()
-        self.step = tuple(p / m for p, m in zip(grid.period, self.cells, strict=True))
-        self.positions = mesh(self.axes, source)
-        self._origin, self._step = per_axis([x[0] for x in self.axes], source), per_axis(self.step, source)
-        self.variance = float(((target - (target * mask).sum() / self.count).square() * mask).sum() / self.count)
-        self._whiten_by(Whitening.none(grid, self.cells, source))
+        self.source, self.spline = source, Spline(source)
+        self._origin = per_axis([x[0] for x in self.axes], source)
+        self._step = per_axis([p / m for p, m in zip(grid.period, self.cells, strict=True)], source)
+        self._compare_at(self.axes, target, mask.sqrt())
+
+    def thinned(self, points: int) -> "Pair":
+        """The same images, compared at only about so many of the cells that count, if those are many more."""
+        share = points / self.count
+        if share > WORTH_THINNING:
+            return self
+        counts = [min(n, max(2 * MIN_SIDE, round(n * share ** (1 / self.grid.dim)))) for n in self.cells]
+        kept = [((np.arange(m) + 0.5) * n / m).astype(int) for m, n in zip(counts, self.cells, strict=True)]
+        pair, index = copy(self), tuple(torch.from_numpy(i) for i in np.ix_(*kept))
+        pair._compare_at([x[i] for x, i in zip(self.axes, kept, strict=True)], self.target[index], self.weight[index])
+        return pair if pair.count > points / 2 else self
 
     def residual(self, points: Float[Tensor, "d *cells"]) -> Residual:
         """At the gain and offset that fit best, so that the images need not share an intensity scale."""
-        (read,), (slopes,) = self.spline.value_and_gradient(((points - self._origin) / self._step)[None])
-        centred = self._centre(read)
-        gain = (centred * self._centred_target).sum() / centred.square().sum().clamp_min(1e-6 * self.count)
-        return Residual(read, gain * centred - self._centred_target, slopes * (gain / self._step) * self.weight, gain)
+        read, gradient = self.spline.value_and_gradient((points - self._origin).div_(self._step)[None])
+        return self._residual(read[0], gradient[0])
 
     def difference(self, residual: Residual) -> Float[Tensor, "*cells"]:
         """The residual as it would be without whitening."""
-        gain, offset = straight_line(residual.warped, self.target, self.weight.square())
-        return (gain * residual.warped + offset - self.target) * self.weight
+        warped = _less(residual.warped * self.weight, self.weight)
+        return (warped * _gain(warped, self._plain_target, self.count)).sub_(self._plain_target)
 
-    def whitened_for(self, residual: Residual) -> "Pair":
-        """The same images, with the filter that suits this residual."""
+    def whitened_for(self, residual: Residual) -> tuple["Pair", Residual]:
+        """The same images with the filter that suits this residual, and the residual under it."""
         pair = copy(self)
         pair._whiten_by(self.whitening.fitted(self.difference(residual)))
-        return pair
+        return pair, pair._residual(residual.warped, residual.gradient)
+
+    def _residual(self, warped: Tensor, gradient: Tensor) -> Residual:
+        centred = self._centre(warped)
+        gain = _gain(centred, self._centred_target, self.count)
+        slopes = (gradient * (gain / self._step)).mul_(self.weight)
+        return Residual(warped, centred.mul_(gain).sub_(self._centred_target), gradient, slopes, gain)
+
+    def _compare_at(self, axes: Axes, target: Tensor, weight: Tensor) -> None:
+        self.axes, self.cells, self.target, self.weight = axes, tuple(target.shape), target, weight
+        self.step = tuple(p / m for p, m in zip(self.grid.period, self.cells, strict=True))
+        self.positions, self.count = mesh(axes, target), float(weight.square().sum())
+        self._whiten_by(Whitening.none(self.grid, self.cells, target))
+        self._plain_target = self._centred_target
+        self.variance = float(self._plain_target.square().sum()) / self.count
 
     def _whiten_by(self, whitening: Whitening) -> None:
         self.whitening = whitening
         self._constant = whitening(self.weight)
-        self._averager = self._constant / self._constant.square().sum()
         self._centred_target = self._centre(self.target)
 
     def _centre(self, image: Tensor) -> Tensor:
-        image = self.whitening(image * self.weight)
-        return image - (image * self._averager).sum() * self._constant
+        return _less(self.whitening(image * self.weight), self._constant)
+
+
+def _less(image: Tensor, pattern: Tensor) -> Tensor:
+    """Takes the multiple of `pattern` that fits best out of `image`, in place."""
+    return image.addcmul_(pattern, (image * pattern).sum() / pattern.square().sum(), value=-1)
+
+
+def _gain(image: Tensor, target: Tensor, count: float) -> Tensor:
+    return (image * target).sum() / image.square().sum().clamp_min(1e-6 * count)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 
 import torch
@@ -137,7 +137,7 @@ def posterior(
     centre = None if around is None else as_tensor(around, "around", like, match.map.shape).detach()
     state = believed(match.energy, match.state) if match.options.noise_sd is None else match.state
     deformation = match.energy.deformation.unrefined(like * match.energy.sd)
-    generator, hessian, used = seeded(seed), Hessian(replace(match.energy, deformation=deformation), state), 0
+    generator, hessian, used = seeded(seed), Hessian(match.energy, state, deformation), 0
 
     def product(rows: Tensor) -> Tensor:
         nonlocal used

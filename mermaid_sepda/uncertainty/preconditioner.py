@@ -1,8 +1,12 @@
-"""An approximate inverse of the Hessian that needs no shooting.
+"""An approximate inverse of the Hessian that needs no map to be shot.
 
-To first order a change of the initial velocity moves each point by minus its value where that point came from. The
-Hessian is then the Gram matrix of the Fourier modes, weighted by the image's structure tensor carried back to the
-source. The modes that the images say most about are assembled densely and factorised; the rest keep a diagonal.
+To first order a change of the velocity moves each point by minus its value there. The Hessian is then the Gram matrix
+of the Fourier modes, weighted by the image's structure tensor. The modes that the images say most about are assembled
+densely and factorised; the rest keep a diagonal.
+
+That holds far better for the velocity at half time than for the initial one, whose short waves drive long ones as the
+geodesic unfolds. So steps are worked out at half time and carried back by the linearised EPDiff equation, which about
+halves the iterations on real pairs.
 """
 
 import math
@@ -12,21 +16,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..dynamics.shooting import Geodesic
 from ..geometry import separable
 from ..geometry.grid import per_axis
 from .energy import Energy, State
 
 DENSE_UNKNOWNS = {2: 1500, 3: 2400}
-LEAK = 0.05
+LEAK, AFFINE_LEAK = 0.05, 1e-3  # shares added to the diagonal, for the error of the model and against rounding
 WORTH_FACTORISING = 1.0  # a mode's data term over its prior term
 
 
 def structure(energy: Energy, state: State, cells: tuple[int, ...]) -> Float[Tensor, "d d *cells"]:
     """The outer products of the image gradient, each added to the cell that the shooting sends its voxel to."""
     pair, grid = energy.pair, energy.pair.grid
-    matrix = energy.deformation.affine(state.z * energy.sd)[:, 1:]
+    matrix = state.shot.matrix[:, 1:]
     slopes = matrix.mT @ pair.whitening(state.residual.slopes).flatten(1)
-    turns = (pair.positions + state.displacement + per_axis(grid.step, matrix) / 2) / per_axis(grid.period, matrix)
+    turns = (state.shot.landed + per_axis(grid.step, matrix) / 2) / per_axis(grid.period, matrix)
     index = torch.zeros_like(turns[0], dtype=torch.long)
     for turn, size in zip(turns, cells, strict=True):
         index = index * size + (turn * size).floor().long() % size
@@ -51,14 +56,30 @@ class Preconditioner:
         sign[dim + 1 :] = -1
         scale = (energy.sd[: self.columns] * sign).repeat(dim)
         gram = _gram(energy, weights, count).mul_(scale).mul_(scale[:, None])
-        # The relative term keeps the matrix positive definite against rounding.
-        gram.diagonal().mul_(1 + LEAK).add_(1)
+        gram.diagonal().mul_(torch.where(sign > 0, 1 + AFFINE_LEAK, 1 + LEAK).repeat(dim)).add_(1)
         self.factor = torch.linalg.cholesky(gram)
+        self.deformation, self.back = deformation, None
+        if deformation.count:
+            # Minus half the momentum retraces half the geodesic. `gain` makes `to_modes` the inverse of `momentum`.
+            halfway = state.shot.geodesic.halfway
+            self.back = Geodesic(deformation.band, math.ceil(deformation.steps / 4), halfway / -2, mapped=False)
+            symbol = torch.nn.functional.pad(deformation.symbol, (dim + 1, 0))
+            self.scales = energy.sd, (symbol.square() / energy.sd).nan_to_num() / halfway[0].numel()
 
-    def __call__(self, table: Float[Tensor, "d columns"]) -> Float[Tensor, "d columns"]:
-        half = torch.linalg.solve_triangular(self.factor, table[:, : self.columns].reshape(-1, 1), upper=False)
-        solved = table / self.diagonal
-        solved[:, : self.columns] = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).view(len(table), -1)
+    def __call__(self, tables: Float[Tensor, "*n d columns"]) -> Float[Tensor, "*n d columns"]:
+        if self.back is None:
+            return self._solve(tables)
+        deformation, first, (sd, gain) = self.deformation, tables.shape[-2] + 1, self.scales
+        forces = self.back.adjoint(deformation.momentum(tables * gain))
+        halfway = torch.cat([tables[..., :first], deformation.to_modes(forces) * sd[first:]], -1)
+        steps = self._solve(halfway)
+        changes = self.back.tangent(deformation.momentum(steps * sd))
+        return torch.cat([steps[..., :first], deformation.to_modes(changes) * gain[first:]], -1)
+
+    def _solve(self, tables: Tensor) -> Tensor:
+        dense, solved = tables[..., : self.columns], tables / self.diagonal
+        half = torch.linalg.solve_triangular(self.factor, dense.reshape(-1, len(self.factor)).mT, upper=False)
+        solved[..., : self.columns] = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).mT.view_as(dense)
         return solved
 
 

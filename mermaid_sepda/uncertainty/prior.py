@@ -95,6 +95,11 @@ class Prior:
         slopes = self.variances @ (2 * np.pi * self.modes.radius) ** 2
         return replace(self, alpha=self.alpha * float(max(self.variances.sum() / sd**2, slopes / strain**2)))
 
+    def towards(self, other: "Prior", share: float) -> "Prior":
+        """With the logarithm of each variance moved by `share` of the way."""
+        alpha = other.alpha * (self.alpha / other.alpha) ** (1 - share)
+        return replace(other, alpha=alpha, exponent=other.exponent + (1 - share) * (self.exponent - other.exponent))
+
     def sd(self, count: int, like: Tensor) -> Float[Tensor, " columns"]:
         """Of each column of the unknowns, up to `count` modes."""
         affine = np.array([SHIFT_SD] + [MATRIX_SD] * self.modes.grid.dim) * self.affine

@@ -9,18 +9,18 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..dynamics.inputs import positive
 from ..errors import InputError
 from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
 from ..geometry.grid import Grid
-from ..geometry.jacobian import jacobian_determinant
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.spline import Spline
 from ..geometry.spline_periodic import PeriodicSpline
 from .affine import as_rows, as_square
-from .continuation import Continuation, Options
+from .continuation import Continuation
 from .deformation import transform
+from .descent import Options
 from .energy import Energy, State
-from .pair import straight_line
 from .reading import as_labels, as_points, nearest, read_at
 from .solvers import SOLVERS
 
@@ -81,6 +81,7 @@ def register(
     affine: bool = True,
     solver: str = "lbfgs",
     iterations: int = 1000,
+    tolerance: float = 0.001,
     momentum: Array | None = None,
     start: ArrayLike | Tensor | None = None,
     progress: Callable[[float], None] | None = None,
@@ -90,8 +91,9 @@ def register(
     It minimises |gain * source(map) + offset - target|^2 / (2 noise_sd^2) + alpha / 2 <m, K m> over the initial
     momentum m, the affine part, the gain and the offset, counting the target's voxels where `mask` is not zero.
     `alpha` and `noise_sd` are estimated unless given. `solver` is "lbfgs" or "gauss_newton", and `iterations` bounds
-    its steps over all stages. A `start` matrix, like `Registration.affine`, replaces the search for an affine start,
-    and stays as it is if `affine` is false. A `momentum` to start from replaces the coarse stages too.
+    its steps over all stages. It stops when a step gains under `tolerance` nats for each unknown that the images
+    decide. A `start` matrix, like `Registration.affine`, replaces the search for an affine start, and stays as it is
+    if `affine` is false. A `momentum` to start from replaces the coarse stages too.
     """
     moving = as_image(source, "source").detach()
     fixed = as_image(target, "target", moving, moving.shape).detach()
@@ -106,17 +108,19 @@ def register(
     fixed_mean, fixed_sd = _standard(fixed[weight > 0], "target")
 
     images = (moving - moving_mean) / moving_sd, (fixed - fixed_mean) / fixed_sd, weight
-    options = Options(alpha, noise_sd and noise_sd / fixed_sd, affine, solver, iterations, progress)
+    options = Options(
+        alpha, noise_sd and noise_sd / fixed_sd, affine, solver, iterations, positive(tolerance, "tolerance"), progress
+    )
     fit = Continuation(grid, kernel or GaussianKernel(), images, options)
     problem = fit.run(push, turn)
 
     matrix = fit.deformation.affine(fit.unknowns)
     square = as_square(matrix)
-    forward = transform(matrix, fit.pair.positions + fit.displacement)
+    forward = transform(matrix, fit.landed)
     undone = transform(as_rows(torch.linalg.inv(square)), fit.pair.positions)
     back = fit.paths.displacement(fit.deformation.quadrature(grid.shape), inverse=True)
     warped = Spline(moving)(grid.to_index(forward)[None])[0]
-    gain, offset = map(float, straight_line(warped.double(), fixed.double(), weight))
+    gain, offset = _straight_line((warped - moving_mean) / moving_sd, images[1], weight)
     assert fit.noise is not None
     if progress:
         progress(1.0)
@@ -126,7 +130,7 @@ def register(
         inverse_map=same_kind(undone + PeriodicSpline(back, grid)(undone), source),
         momentum=same_kind(fit.deformation.momentum(fit.unknowns, grid.shape), source),
         affine=same_kind(square, source),
-        jacobian=same_kind(jacobian_determinant(forward, grid), source),
+        jacobian=same_kind(fit.determinant * torch.linalg.det(square), source),
         converged=problem is None,
         message=problem or f"Converged in {len(fit.history)} iterations.",
         history=fit.history,
@@ -134,8 +138,8 @@ def register(
         exponent=fit.prior.exponent,
         noise_sd=fit.noise.variance**0.5 * fixed_sd,
         correlation_area=fit.noise.area,
-        gain=gain,
-        offset=offset,
+        gain=gain * fixed_sd / moving_sd,
+        offset=fixed_mean + fixed_sd * (offset - gain * moving_mean / moving_sd),
         grid=grid,
         source=same_kind(moving, source),
         target=same_kind(fixed, source),
@@ -160,6 +164,14 @@ def _affine_start(start: ArrayLike | Tensor, like: Tensor) -> Tensor:
     if not torch.allclose(as_square(as_rows(square)), square, atol=1e-6) or torch.linalg.det(square) < 1e-6:
         raise InputError("start must be an affine matrix with last row (0, ..., 0, 1) and a positive determinant.")
     return as_rows(square)
+
+
+def _straight_line(x: Tensor, y: Tensor, weight: Tensor) -> tuple[float, float]:
+    """The gain and offset that take `x` closest to `y`, which has mean zero."""
+    mean = (x * weight).sum() / weight.sum()
+    lever = (x - mean).mul_(weight)
+    gain = (lever * y).sum() / lever.square().sum().clamp_min(torch.finfo(x.dtype).tiny)
+    return float(gain), float(-gain * mean)
 
 
 def _standard(values: Tensor, name: str) -> tuple[float, float]:

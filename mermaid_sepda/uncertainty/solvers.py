@@ -8,11 +8,12 @@ from torch import Tensor
 
 from .energy import Energy, State
 from .hessian import Hessian
+from .pair import Residual
 from .preconditioner import Preconditioner
 
 ARMIJO = 1e-4
 BACKTRACKS = 10
-MEMORY = 60
+MEMORY, KEPT = 60, 8  # pairs of vectors, and those of them that go on to the next energy
 PATIENCE = 2
 KRYLOV_PRODUCTS = 25
 
@@ -45,27 +46,33 @@ class Lbfgs:
             self.steps = self.changes = energy.sd.new_zeros(0, dim * len(energy.sd), dtype=torch.float64)
         else:
             wider = (energy.sd / self.energy.sd).nan_to_num(1.0).repeat(dim)
-            data = (self.changes - self.steps) * wider * (self.energy.noise / energy.noise)
+            data = (self.changes - self.steps) * wider * (energy.worth / self.energy.worth)
             steps = self.steps / wider
             convex = (steps * (data + steps)).sum(1) > 0
-            self.steps, self.changes = steps[convex], (data + steps)[convex]
+            self.steps, self.changes = steps[convex][-KEPT:], (data + steps)[convex][-KEPT:]
         self.energy, self.precondition = energy, precondition
-        self.last: State | None = None
+        self.last: tuple[Tensor, Tensor, Tensor] | None = None
+        self.solved = self.changes
+        if len(self.changes):
+            self.solved = precondition(self.changes.view(-1, dim, len(energy.sd)).to(energy.sd)).flatten(1).double()
 
     def step(self, state: State) -> Tensor:
+        z, gradient, solved = (
+            x.view(1, -1).double() for x in (state.z, state.gradient, self.precondition(state.gradient))
+        )
         if self.last is not None:
-            step, change = state.z - self.last.z, state.gradient - self.last.gradient
+            step, change, solved_change = z - self.last[0], gradient - self.last[1], solved - self.last[2]
             if (curvature := dot(step, change)) > 0:
-                self.scale = curvature / dot(change, self.precondition(change))
-                self.steps = torch.cat([self.steps[1 - MEMORY :], step.view(1, -1)])
-                self.changes = torch.cat([self.changes[1 - MEMORY :], change.view(1, -1)])
-        self.last, gradient = state, state.gradient.view(-1, 1).double()
+                self.scale = curvature / dot(change, solved_change)
+                self.steps = torch.cat([self.steps[1 - MEMORY :], step])
+                self.changes = torch.cat([self.changes[1 - MEMORY :], change])
+                self.solved = torch.cat([self.solved[1 - MEMORY :], solved_change])
+        self.last = z, gradient, solved
         curvatures = self.steps @ self.changes.mT
-        shares = torch.linalg.solve_triangular(curvatures, self.steps @ gradient, upper=True)
-        solved = self.precondition((gradient - self.changes.mT @ shares).view_as(state.z).to(state.z)).view(-1, 1)
-        solved = solved * self.scale
-        missed = curvatures.diagonal()[:, None] * shares - self.changes @ solved.double()
-        total = solved + self.steps.mT @ torch.linalg.solve_triangular(curvatures.mT, missed, upper=False)
+        shares = torch.linalg.solve_triangular(curvatures, self.steps @ gradient.mT, upper=True)
+        first = torch.addmm(solved.mT, self.solved.mT, shares, beta=self.scale, alpha=-self.scale)
+        missed = torch.addmm(curvatures.diagonal()[:, None] * shares, self.changes, first, alpha=-1)
+        total = torch.addmm(first, self.steps.mT, torch.linalg.solve_triangular(curvatures.mT, missed, upper=False))
         return -total.view_as(state.z).to(state.z)
 
 
@@ -98,10 +105,9 @@ SOLVERS: dict[str, type[Solver]] = {"lbfgs": Lbfgs, "gauss_newton": GaussNewton}
 
 
 def minimise(
-    energy: Energy, state: State, solver: Solver, tolerance: float, iterations: int, report: Callable[[State], None]
+    energy: Energy, state: State, solver: Solver, tolerance: float, iterations: int, report: Callable[[Residual], None]
 ) -> tuple[State, bool]:
-    """Descends from `state`, and says whether the next step promised less than `tolerance` nats."""
-    solver.begin(energy, Preconditioner(energy, state))
+    """Descends with a solver that has begun, and says whether the next step promised under `tolerance` nats."""
     energies = [state.energy]
     for _ in range(iterations):
         step = solver.step(state)
@@ -113,7 +119,7 @@ def minimise(
             return state, promised <= 10 * tolerance
         state = after
         energies.append(state.energy)
-        report(state)
+        report(state.residual)
     return state, False
 
 

@@ -8,7 +8,7 @@ differs from the identity in a few cosine modes only, so it is cheap on any grid
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -47,8 +47,8 @@ class Whitening:
     def __call__(self, fields: Tensor) -> Tensor:
         if not self.excess:
             return fields
-        removed = separable.apply(self.cosines, fields) * (1 - (1 + self.excess * self.bell).rsqrt())
-        return fields - separable.apply(separable.transposed(self.cosines), removed)
+        change = separable.apply(self.cosines, fields) * self._cut
+        return separable.apply(self._back, change).add_(fields)
 
     def fitted(self, residual: Tensor) -> "Whitening":
         """The filter for a residual that has not been whitened."""
@@ -61,6 +61,14 @@ class Whitening:
         """The cosines read on other cells, and the share of its power that each loses."""
         cosines = separable.tensors(_cosines(self.bell.shape, self.cells, cells), self.bell)
         return cosines, 1 - 1 / (1 + self.excess * self.bell)
+
+    @cached_property
+    def _cut(self) -> Tensor:
+        return (1 + self.excess * self.bell).rsqrt() - 1
+
+    @cached_property
+    def _back(self) -> list[Tensor]:
+        return separable.transposed(self.cosines)
 
 
 def _cosines(counts: Sequence[int], own: Sequence[int], cells: Sequence[int]) -> list[NDArray[np.float64]]:

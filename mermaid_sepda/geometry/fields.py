@@ -1,0 +1,32 @@
+"""Lets the equations of motion run on tensors or on NumPy views of them.
+
+On one small field an operation costs little but its call, and NumPy's calls cost half of torch's. So the equations
+use only the operators that both share, and are handed whichever is quicker.
+"""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Field: TypeAlias = Any
+"""A tensor or a NumPy array. All the fields and matrices of one call are of one kind."""
+
+SMALL = 12_000  # values
+
+
+def is_small(field: Tensor) -> bool:
+    """Whether NumPy is the quicker for this field, and can take it."""
+    return field.is_cpu and field.numel() <= SMALL and not field.requires_grad
+
+
+def add_product(total: Field, a: Field, b: Field) -> Field:
+    """total += a * b, in one pass over memory where that can be had."""
+    if isinstance(total, Tensor):
+        return total.addcmul_(a, b)
+    total += a * b
+    return total
+
+
+def tensor(field: Field) -> Tensor:
+    return field if isinstance(field, Tensor) else torch.from_numpy(field)

@@ -1,0 +1,54 @@
+"""The penalty that keeps a map from folding at the few places where it would, so that alpha need not rise everywhere.
+
+It is stiffness / 2 * |excess|^2, where the excess is how far the Jacobian determinant at a node, or its reciprocal, is
+below `squeeze`.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..dynamics.transport import divergence
+from ..geometry.jacobian import stretch, stretch_gradient
+from ..geometry.separable import partials
+
+
+class Barrier:
+    """At a periodic `displacement` on the nodes, which `derivatives` differentiate."""
+
+    def __init__(self, displacement: Tensor, derivatives: Sequence[Tensor], squeeze: float, stiffness: float) -> None:
+        self.derivatives, self.squeeze, self.stiffness = derivatives, squeeze, stiffness
+        self.slopes = partials(derivatives, displacement)
+        self.determinant = stretch(self.slopes)
+        least, most = map(float, self.determinant.aminmax())
+        self.active = least < squeeze or most * squeeze > 1
+
+    @property
+    def energy(self) -> float:
+        return float(self._excess.square().sum()) * self.stiffness / 2 if self.active else 0.0
+
+    def gradient(self) -> Float[Tensor, "d *nodes"] | None:
+        """In the displacement; None stands for zero."""
+        return self._pulled(self._excess) if self.active else None
+
+    def curvature(self, change: Float[Tensor, "d *nodes"]) -> Float[Tensor, "d *nodes"] | None:
+        """The Gauss-Newton Hessian times a change of the displacement."""
+        if not self.active:
+            return None
+        return self._pulled((torch.stack(partials(self.derivatives, change)) * self._leverage).sum((0, 1)))
+
+    def _pulled(self, excess: Tensor) -> Tensor:
+        return divergence((self._leverage * excess).unbind(), self.derivatives).mul_(-self.stiffness)
+
+    @cached_property
+    def _excess(self) -> Tensor:
+        return (self.squeeze - torch.minimum(self.determinant, 1 / self.determinant.clamp_min(1))).relu()
+
+    @cached_property
+    def _leverage(self) -> Float[Tensor, "d d *nodes"]:
+        """The derivative of the excess in each slope."""
+        of_determinant = torch.where(self.determinant > 1, self.determinant**-2, -1.0) * (self._excess > 0)
+        return torch.stack(stretch_gradient(self.slopes)) * of_determinant
