@@ -12,6 +12,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+MEAN_TO_TOP = 0.5
+"""The newest block's mean eigenvalue over the largest that is left. Its own largest is swayed by rounding."""
 BLOCKS = 64  # to span the whole space
 SMALLEST_BLOCK = 32
 
@@ -19,7 +21,7 @@ SMALLEST_BLOCK = 32
 def eigenpairs(
     product: Callable[[Tensor], Tensor], scale: Float[Tensor, " size"], tolerance: float, generator: torch.Generator
 ) -> tuple[Float[Tensor, " rank"], Float[Tensor, "rank size"]]:
-    """Eigenvalues, largest first, and eigenvectors as rows, in float64. What they leave of H is below `tolerance`.
+    """Eigenvalues, largest first, and eigenvectors as rows, in float64. What they leave of H is about `tolerance`.
 
     `product` takes and returns rows. `scale` guesses how large each entry of the leading eigenvectors is.
     """
@@ -32,7 +34,9 @@ def eigenpairs(
         # A trace of fresh noise keeps the block of full rank once the Krylov space has run out.
         noise = torch.randn(block.shape, generator=generator).to(block)
         block = block + noise * (1e-7 * block.norm() / block.numel() ** 0.5 + 1e-30 if rank else scale)
-        block = _orthonormal(block[: size - rank], bases)
+        for basis in bases:
+            block.addmm_(block @ basis.mT, basis, alpha=-1)
+        block = torch.linalg.qr(block[: size - rank].mT).Q.mT.contiguous()
         bases.append(block)
         left = product(block.to(scale)).double()
         for factor in factors:
@@ -41,7 +45,7 @@ def eigenpairs(
         values, vectors = torch.linalg.eigh((core + core.mT) / 2)
         kept = values > max(1e-3 * tolerance, float((core - core.mT).abs().max()))  # Asymmetry is rounding error.
         factors.append((vectors[:, kept] / values[kept].sqrt()).mT @ left)
-        if not kept.any() or torch.linalg.eigvalsh(factors[-1] @ factors[-1].mT)[-1] < tolerance:
+        if factors[-1].square().sum() <= MEAN_TO_TOP * tolerance * len(factors[-1]):
             break
         block = left
     del bases
@@ -51,12 +55,3 @@ def eigenpairs(
     kept = values > 1e-2 * tolerance
     values, vectors = values[kept].flip(0), vectors[:, kept].flip(1)
     return values, (vectors / values.sqrt()).mT @ factor
-
-
-def _orthonormal(block: Tensor, bases: list[Tensor]) -> Tensor:
-    """Rows that span what `block` adds to `bases`. The second pass removes the rounding of the first."""
-    for _ in range(2):
-        for basis in bases:
-            block = block.addmm(block @ basis.mT, basis, alpha=-1)
-        block = torch.linalg.qr(block.mT).Q.mT
-    return block.contiguous()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.band import Band
+from ..parallel import in_order
 from .deformation import Deformation
 from .energy import Energy, State
 from .shot import Shot, Sites
@@ -41,7 +42,9 @@ class Hessian:
         self._batch = max(1, nodes // math.prod(deformation.band.nodes))
 
     def __matmul__(self, vectors: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
-        return torch.cat([self._product(part) for part in self._batches(vectors)])
+        return torch.cat(
+            list(in_order(self._product, zip(self._batches(vectors)), math.ceil(len(vectors) / self._batch), vectors))
+        )
 
     def newton(self, vector: Float[Tensor, "d columns"]) -> Float[Tensor, "d columns"]:
         """The product with the Gauss-Newton Hessian of the whole energy: mismatch, prior and barrier."""

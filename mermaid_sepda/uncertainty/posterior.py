@@ -60,7 +60,7 @@ class Posterior:
         self.covariance = self._out(total)
         self.sd = self._out(total.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt())
         self.unresolved_sd = self._out(self._unresolved_sd * self.grid.scale)
-        self.eigenvalues = self._out(woodbury.values.to(mode))
+        self.eigenvalues = self._out(woodbury.values)
 
     def __repr__(self) -> str:
         return f"Posterior(shape={self.grid.shape}, rank={len(self.eigenvalues)})"
@@ -103,7 +103,7 @@ class Posterior:
             sizes = [hessian.size, math.prod(shape), 1]
             normals = [torch.randn(sum(sizes), generator=generator) for _ in range(min(batch, count - done))]
             white, fine, share = torch.stack(normals).to(like).split(sizes, 1)
-            fields = torch.cat(list(hessian.fields(self.woodbury.root(white.double()).to(like))))
+            fields = torch.cat(list(hessian.fields(self.woodbury.root(white))))
             changes = separable.apply(hessian.to_pair, fields)
             changes.addcmul_(unresolved_fields(self.match.energy, fine.view(-1, *shape)), self._unresolved_sd)
             if self._offset is not None:
@@ -142,11 +142,11 @@ def posterior(
     def product(rows: Tensor) -> Tensor:
         nonlocal used
         used += len(rows)
-        report(0.7 * min(1, 2 * used / hessian.size))
+        report(0.7 * min(1, 3 * used / hessian.size))
         return hessian @ rows
 
     scale = match.energy.sd.expand_as(like).flatten()
-    woodbury = Woodbury(hessian, *eigenpairs(product, scale, tolerance, generator))
+    woodbury = Woodbury(hessian, *[x.to(like) for x in eigenpairs(product, scale, tolerance, generator)])
     if match.options.alpha is None:
         woodbury = woodbury.calibrated()
     elif woodbury.distance_to_mode() > FAR_FROM_MODE:

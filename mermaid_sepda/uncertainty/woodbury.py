@@ -4,12 +4,13 @@ With H = V^T diag(l) V, the Woodbury identity gives the whitened unknowns the co
 
     (I + H)^-1 = V^T diag(1 / (1 + l)) V + (I - V^T V),
 
-and the map has J (I + H)^-1 J^T. Both terms are summed as squares, so nothing cancels where the images say most.
+and the map has J (I + H)^-1 J^T. That is summed as squares, so nothing cancels where the images say most.
 
 If the true deformation has `roughness` times the prior's variance, the error of the fit has the variance
 (roughness + l) / (1 + l)^2 in place of 1 / (1 + l).
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -17,10 +18,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..parallel import in_order
 from .hessian import Hessian
 
-PROBES = 1024
-ROWS = 256
+PROBES = 2304
+ROWS = 128
 HALF_DECIDED = 0.2, 5.0
 LEAST_DIRECTIONS = 20
 ROUGHNESS = 0.7, 3.0
@@ -38,14 +40,14 @@ class Woodbury:
         half = (self.values > HALF_DECIDED[0]) & (self.values < HALF_DECIDED[1])
         if half.sum() < LEAST_DIRECTIONS:
             return self
-        values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten().double())[half].square()
+        values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten())[half].square()
         choices = torch.linspace(*ROUGHNESS, 24).to(values)[:, None]
         expected = values * (1 + choices * values) / (1 + values).square()
         return replace(self, roughness=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
     def distance_to_mode(self) -> float:
         """How far a Newton step would move the fit, in posterior standard deviations for each decided direction."""
-        step = replace(self, roughness=1.0).root(self.hessian.state.gradient.view(1, -1).double())
+        step = replace(self, roughness=1.0).root(self.hessian.state.gradient.view(1, -1))
         return float((step.square().sum() / (1 + (self.values / (1 + self.values)).sum())).sqrt())
 
     def root(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
@@ -56,39 +58,36 @@ class Woodbury:
     def covariance(self, generator: torch.Generator, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
         like, dim = self.hessian.state.z, len(self.hessian.cells)
-        total = self.values.new_zeros(dim, dim, *self.hessian.cells)
-        done, count = 0, self.hessian.size if self._exact else self._leading + PROBES
-        for rows in self._square_root(generator):
-            part = torch.zeros_like(total, dtype=like.dtype)
-            for fields in self.hessian.fields(rows.to(like)):
-                for field in fields:
-                    part.addcmul_(field[:, None], field)
+        total = self.values.new_zeros(dim, dim, *self.hessian.cells, dtype=torch.float64)
+        count = min(PROBES, self.hessian.size)
+        tasks = ((rows.to(like),) for rows in self._probes(count, generator))
+        for done, part in enumerate(in_order(self._squares, tasks, math.ceil(count / ROWS), like), 1):
             total += part
-            done += len(rows)
-            progress(done / count)
+            progress(min(1.0, done * ROWS / count))
         return total
 
-    def _square_root(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """Rows whose outer products add up to the covariance: exactly if that takes few more rows, else on average."""
-        size = self.hessian.size
-        if self._exact:
-            yield from map(self.root, torch.eye(size).to(self.values).split(ROWS))
-            return
-        leading = self.vectors[: self._leading]
-        for sd, vectors in zip(self._sd[: self._leading].split(ROWS), leading.split(ROWS), strict=True):
-            yield vectors * sd[:, None]
-        for _ in range(PROBES // ROWS):
-            signs = 2 * torch.randint(2, (ROWS, size), generator=generator).to(self.values) - 1
-            yield self.root(signs - (signs @ leading.mT) @ leading) / PROBES**0.5
+    def _squares(self, probes: Tensor) -> Float[Tensor, "d d *cells"]:
+        dim = len(self.hessian.cells)
+        total = probes.new_zeros(dim, dim, *self.hessian.cells)
+        for fields in self.hessian.fields(self.root(probes)):
+            for field in fields:
+                total.addcmul_(field[:, None], field)
+        return total
 
-    @property
-    def _exact(self) -> bool:
-        return self.hessian.size <= self._leading + 1.5 * PROBES
+    def _probes(self, count: int, generator: torch.Generator) -> Iterator[Tensor]:
+        """`count` rows whose outer products add up to the identity: exactly if they are enough, else on average.
 
-    @property
-    def _leading(self) -> int:
-        """How many directions are worth summing one by one."""
-        return max(1, int((self.values > HALF_DECIDED[0]).sum()))
+        Each unknown enters one row, with a random sign. They are dealt back and forth from the longest wave down, so
+        that only faint ones share a row with strong ones.
+        """
+        dim, columns = self.hessian.state.z.shape
+        lap, seat = (
+            x.view(columns, dim).T.flatten()
+            for x in torch.unravel_index(torch.arange(dim * columns), (dim * columns, count))
+        )
+        owners = torch.where(lap % 2 == 0, seat, count - 1 - seat)
+        signs = 2 * torch.randint(2, owners.shape, generator=generator) - 1
+        return ((owners == rows[:, None]) * signs for rows in torch.arange(count).split(ROWS))
 
     @property
     def _sd(self) -> Tensor:
