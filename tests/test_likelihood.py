@@ -10,7 +10,8 @@ from mermaid_sepda.estimation.basis import Basis
 from mermaid_sepda.estimation.design import Design, Freedom
 from mermaid_sepda.estimation.evidence import Evidence
 from mermaid_sepda.estimation.intervals import root_interval
-from mermaid_sepda.estimation.likelihood import LEAST_NOISE, Likelihood
+from mermaid_sepda.estimation.likelihood import Likelihood
+from mermaid_sepda.estimation.marginal import LEAST_NOISE
 from mermaid_sepda.estimation.residuals import Residuals
 from mermaid_sepda.estimation.view import Reference, View
 from mermaid_sepda.geometry.grid import Grid
@@ -28,6 +29,7 @@ def test_likelihood_and_its_derivatives_against_dense(seed, anisotropic, phases)
     freedom = Freedom(2, anisotropic, phases)
     likelihood = Likelihood(groups, Design(freedom, [1.0], normal(1, 3, 2, 9)))
     point = normal(phases * 3 * 2**anisotropic + 2).exp()
+    point[: seed % 4] = 0
 
     def covariance(parameters, group):
         variances = torch.tensordot(freedom.exposure(group.time, point), freedom.table(parameters[:-2]), 1)

@@ -73,12 +73,12 @@ def test_rank_follows_the_tolerance():
     assert ranks[0] < ranks[1] < believed().woodbury.hessian.size
 
 
-@pytest.mark.parametrize(("dtype", "probes"), [(np.float32, 1024), (np.float64, 1024), (np.float32, 512)])
+@pytest.mark.parametrize(("dtype", "probes"), [(np.float32, 1024), (np.float64, 1024), (np.float32, 600)])
 def test_low_rank_covariance_matches_a_dense_float64_one(dtype, probes, monkeypatch):
     monkeypatch.setattr(woodbury, "PROBES", probes)
     case, options = known(), {"alpha": 1e5, "noise_sd": 0.02}
     post = sepda.posterior(sepda.register(case.source.astype(dtype), case.target, **options))
-    assert (post.woodbury.hessian.size > probes) == (probes == 512)
+    assert (post.woodbury.hessian.size > probes) == (probes == 600)
     exact = sepda.register(case.source.astype(float), case.target, **options)
     hessian = Hessian(exact.energy, exact.state)
     eye = torch.eye(hessian.size).double()

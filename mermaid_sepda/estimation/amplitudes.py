@@ -23,7 +23,8 @@ def most_likely(likelihood: Likelihood, grid: Grid, time: float) -> tuple[Varian
     obscuring = error - start * (2 / draws) ** 0.5
     free = 2 * obscuring < (4 * start).clamp_min((FAINTEST * min(grid.step)) ** 2 / time)
     free[-2:] = True
-    parameters, slope = likelihood.maximise(start, free)
+    parameters = likelihood.maximise(start, free)
+    slope = likelihood.slope(parameters)
 
     # Heavy tails scatter the subjects' gradients more than the Fisher information expects.
     covariance = inverse(slope.information, free)

@@ -22,8 +22,8 @@ def calibration(likelihood: Likelihood, parameters: Tensor, basis: Basis, time: 
     columns = design.columns(time).flatten(1).T
     seen, expected = parameters.new_zeros(len(columns), len(columns)), parameters.new_zeros(len(columns))
     for law in likelihood.marginals(parameters):
-        seen += law.endpoints.T @ law.endpoints + len(law.endpoints) * law.posterior
-        expected += len(law.endpoints) * law.variances
+        seen[law.active[:, None], law.active] += law.endpoints.T @ law.endpoints + len(law.endpoints) * law.posterior
+        expected[law.active] += len(law.endpoints) * law.variances
     at = basis.at(basis.samples)
     fields, mixed = (
         basis.evaluate(c.unflatten(1, (dim, -1)), at).flatten(2) for c in (columns, seen.to(columns) @ columns)

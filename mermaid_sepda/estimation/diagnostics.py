@@ -33,14 +33,14 @@ def explained_variance(observation: Observation, likelihood: Likelihood, paramet
     """
     alignment, view, design = observation.alignment, observation.view, likelihood.design
     training, held_out = split(observation.groups)
-    parameters = Likelihood(training, design).maximise(parameters, free, tolerance=0.1)[0]
+    parameters = Likelihood(training, design).maximise(parameters, free, tolerance=0.1)
     subjects = sorted(subject for group in held_out for subject in group.subjects)[:MOST_JUDGED]
     still = alignment.parameters.clone()
     still[:, : view.moving] = alignment.spans[:, None] * still[:, : view.moving].mean(0)
     moved = still.clone()
     for law in Likelihood([group.subset(set(subjects)) for group in held_out], design).marginals(parameters):
         moved[law.group.subjects, : view.moving] += (
-            law.endpoints.to(moved) @ design.columns(law.group.time).flatten(1).T
+            law.endpoints.to(moved) @ design.columns(law.group.time).flatten(1).T[law.active]
         )
     sums = still.new_zeros(2)
     for reference, batch in alignment.pairs(view, subjects):

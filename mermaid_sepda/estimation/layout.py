@@ -54,7 +54,7 @@ def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor, sing
         if len(layout(size, pitch).centres) > (MOST_LEARNED if single else MOST_PROFILES):
             return math.inf
         design = still_design(layout(size, pitch), basis, freedom)
-        return float(Likelihood(held_out, design)(Likelihood(training, design).maximise(tolerance=0.1)[0]))
+        return float(Likelihood(held_out, design)(Likelihood(training, design).maximise(tolerance=0.1)))
 
     size, usual = 0, PITCHES[1]
     while len(layout(size, usual).centres) > 4 and score(size + 1, usual) <= score(size, usual):

@@ -49,7 +49,7 @@ def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Coll
     design = carry(model, basis).design(freedom)
     carried = design.stacked - still_columns(noise, basis)
     likelihood = Likelihood(groups, design)
-    start, _ = likelihood.maximise(tolerance=0.05)
+    start = likelihood.maximise(tolerance=0.05)
     typical, roughness = start[:-2].mean().clamp_min(1e-12), likelihood.first_guess()[-2]
     width, centres = (torch.as_tensor(x, dtype=start.dtype, device=start.device) for x in (noise.width, noise.centres))
     unit = float(width.mean())

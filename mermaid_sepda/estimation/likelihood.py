@@ -1,13 +1,4 @@
-"""The marginal likelihood of the squared amplitudes, and its maximum by Fisher scoring.
-
-A subject's readings are Gaussian with covariance D + G V G^T. G holds the noise fields as the readings see them, V
-their variances, and
-
-    D = (LEAST_NOISE + noise) I + roughness * time * diag(strengths).
-
-`roughness` stands for deformation that the fields cannot make, and `noise` corrects the precision that the readings
-claim. Both are fitted, so neither is taken for amplitude. Woodbury's identity keeps all matrices as small as V.
-"""
+"""The marginal likelihood of the squared amplitudes, and its maximum by Fisher scoring with secant corrections."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,76 +7,29 @@ from functools import cached_property
 import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 from torch import Tensor
 
 from ..errors import ConvergenceError
 from .design import Design
 from .evidence import Evidence
+from .marginal import Marginal
 
 ITERATIONS = 100
 TOLERANCE = 0.002
 """The fall in the negative log likelihood that may be left, for each parameter."""
-LEAST_NOISE = 0.01
+FAR = 2.0
+"""While a step promises this much for each parameter, the Fisher information is worked out afresh."""
 
 
 @dataclass(frozen=True)
 class Slope:
-    """Derivatives of the negative log likelihood: each subject's gradient, and the Fisher information."""
+    """The negative log likelihood and its derivatives: each subject's gradient, and the Fisher information."""
 
+    value: Tensor
     gradients: Float[Tensor, "n q"]
     information: Float[Tensor, "q q"]
-
-
-class Marginal:
-    """One group's Gaussian law at given parameters."""
-
-    def __init__(self, group: Evidence, fields: Float[Tensor, "r c f"], exposure: Tensor, parameters: Tensor) -> None:
-        self.group, self.exposure, self.shape = group, exposure, fields.shape[1:]
-        self.variances = (exposure @ parameters[:-2].view(len(exposure), -1)).repeat_interleave(fields.shape[2])
-        self.diagonal = LEAST_NOISE + parameters[-1] + parameters[-2] * group.time * group.strengths
-        self.weighted = fields.flatten(1) / self.diagonal[:, None]
-        self.overlap = fields.flatten(1).T @ self.weighted
-        inner = self.variances[:, None] * self.overlap + torch.diag(torch.ones_like(self.variances))
-        self.factors = torch.linalg.lu_factor(inner)
-        self.matched = group.readings @ self.weighted
-        self.endpoints: Tensor = torch.linalg.lu_solve(*self.factors, (self.matched * self.variances).T).T
-        """The posterior mean of each subject's amplitude times Wiener endpoint, for each field."""
-
-    def distances(self) -> Float[Tensor, " n"]:
-        """Each subject's squared Mahalanobis distance."""
-        return self.group.readings.square() @ (1 / self.diagonal) - (self.matched * self.endpoints).sum(1)
-
-    def value(self) -> Tensor:
-        log_determinant = self.diagonal.log().sum() + self.factors[0].diagonal().abs().log().sum()
-        total: Tensor = (self.distances() + log_determinant).sum() / 2
-        return total
-
-    @cached_property
-    def posterior(self) -> Tensor:
-        """The covariance of `endpoints` given a subject's readings."""
-        covariance: Tensor = torch.linalg.lu_solve(*self.factors, torch.diag(self.variances))
-        return covariance
-
-    def slope(self) -> Slope:
-        group, exposure, shape, weighted = self.group, self.exposure, self.shape, self.weighted
-        diagonals = torch.stack([group.time * group.strengths, torch.ones_like(group.strengths)], 1)
-        spread = weighted @ self.posterior
-        removed = (spread * weighted).sum(1)
-        solved_fields = weighted - spread @ self.overlap
-        overlap = self.overlap - self.overlap @ self.posterior @ self.overlap
-        solved = group.readings / self.diagonal - self.endpoints @ weighted.T
-        of_fields = (overlap.diagonal() - (self.matched - self.endpoints @ self.overlap).square()).unflatten(1, shape)
-        of_diagonals = (1 / self.diagonal - removed - solved.square()) @ diagonals
-
-        among = torch.kron(torch.outer(exposure, exposure), overlap.square().view(*shape, *shape).sum((1, 3)))
-        across = torch.kron(exposure[:, None], (solved_fields.square().T @ diagonals).unflatten(0, shape).sum(1))
-        loops = (spread.T * diagonals.T[:, None]) @ weighted
-        corner = (diagonals.T * (1 / self.diagonal - 2 * removed) / self.diagonal) @ diagonals
-        corner = corner + loops.flatten(1) @ loops.mT.flatten(1).T
-        information = torch.cat([torch.cat([among, across], 1), torch.cat([across.T, corner], 1)])
-        gradients = torch.cat([torch.kron(exposure[None], of_fields.sum(2)), of_diagonals], 1)
-        return Slope(gradients / 2, information * (len(group.subjects) / 2))
 
 
 class Likelihood:
@@ -110,13 +54,15 @@ class Likelihood:
         """The negative log likelihood, up to a constant. It is differentiable."""
         return torch.stack([law.value() for law in self.marginals(parameters)]).sum()
 
-    def slope(self, parameters: Tensor) -> Slope:
-        gradients, information = [], parameters.new_zeros(len(parameters), len(parameters))
+    def slope(self, parameters: Tensor, informed: bool = True) -> Slope:
+        """Unless `informed`, the information is left at zero."""
+        values, gradients, information = [], [], parameters.new_zeros(len(parameters), len(parameters))
         for law in self.marginals(parameters):
-            slope = law.slope()
-            gradients.append(slope.gradients)
-            information += slope.information
-        return Slope(torch.cat(gradients), information)
+            values.append(law.value())
+            gradients.append(law.gradients())
+            if informed:
+                information += law.information()
+        return Slope(torch.stack(values).sum(), torch.cat(gradients), information)
 
     def first_guess(self) -> Tensor:
         """Equal variances that would give the readings their observed size."""
@@ -129,29 +75,44 @@ class Likelihood:
             [(seen / made.clamp_min(1e-6 * rough)).expand(size), torch.stack([1e-3 * seen / rough, seen**0])]
         )
 
-    def maximise(
-        self, start: Tensor | None = None, free: Tensor | None = None, tolerance: float = TOLERANCE
-    ) -> tuple[Tensor, Slope]:
-        """The most likely non-negative parameters, with those that are not `free` at zero."""
+    def maximise(self, start: Tensor | None = None, free: Tensor | None = None, tolerance: float = TOLERANCE) -> Tensor:
+        """The most likely non-negative parameters, with those that are not `free` at zero.
+
+        Where the layout is not the true one the Fisher information misjudges the curvature, and scoring alone
+        zigzags. So near the maximum it is corrected by BFGS, which is cheaper too.
+        """
         point = self.first_guess() if start is None else start
         free = torch.ones_like(point, dtype=torch.bool) if free is None else free
         point = point * free
-        value = self(point)
+        here = self.slope(point)
+        hessian = here.information
         for _ in range(ITERATIONS):
-            slope = self.slope(point)
-            gradient = slope.gradients.sum(0)
-            step = torch.zeros_like(point)
-            step[free] = bounded_step(slope.information[free][:, free], gradient[free], point[free])
-            if -(gradient @ step) < tolerance * len(point):
-                return point, slope
-            for length in (1.0, 0.7, 0.4, 0.2, 0.05, 0.01, 1e-3):
-                trial = (point + length * step).clamp_min(0)
-                if (new_value := self(trial)) < value + 0.1 * length * (gradient @ step):
+            gradient, step = here.gradients.sum(0), torch.zeros_like(point)
+            step[free] = bounded_step(hessian[free][:, free], gradient[free], point[free])
+            promised = float(-(gradient @ step))
+            if promised < tolerance * len(point):
+                return point
+            far = promised > FAR * len(point)
+            for length in (1.0, 0.6, 0.3, 0.05, 0.01, 1e-3):
+                there = self.slope(trial := (point + length * step).clamp_min(0), informed=far)
+                if there.value < here.value - 0.1 * length * promised:
                     break
             else:
-                return point, slope
-            point, value = trial, new_value
+                return point
+            hessian = (
+                there.information if far else _corrected(hessian, trial - point, there.gradients.sum(0) - gradient)
+            )
+            point, here = trial, there
         raise ConvergenceError("The fit of the amplitudes did not converge: try fewer or narrower profiles.")
+
+
+def _corrected(hessian: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """The BFGS update, with Powell's damping to keep it positive."""
+    expected = hessian @ step
+    assumed, seen = float(step @ expected), float(step @ change)
+    if seen < 0.2 * assumed:
+        change = torch.lerp(expected, change, 0.8 * assumed / (assumed - seen))
+    return hessian + torch.outer(change, change) / (step @ change) - torch.outer(expected, expected) / assumed
 
 
 def bounded_step(hessian: Tensor, gradient: Tensor, point: Tensor) -> Tensor:
@@ -159,5 +120,5 @@ def bounded_step(hessian: Tensor, gradient: Tensor, point: Tensor) -> Tensor:
     scale = hessian.diagonal().clamp_min(1e-100).sqrt()
     matrix, slope, here = (x.cpu().numpy() for x in (hessian / scale / scale[:, None], gradient / scale, point * scale))
     factor = np.linalg.cholesky(matrix + 1e-6 * np.eye(len(matrix)))
-    there = nnls(factor.T, factor.T @ here - np.linalg.solve(factor, slope), maxiter=30 * len(here))[0]
+    there = nnls(factor.T, factor.T @ here - solve_triangular(factor, slope, lower=True), maxiter=30 * len(here))[0]
     return torch.from_numpy(there - here).to(point) / scale

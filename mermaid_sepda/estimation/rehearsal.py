@@ -74,7 +74,7 @@ def rehearsal(
     )
     assert seen.carried is not None
     free = torch.nn.functional.pad(fitted.constrained, (0, 2), value=True)
-    found = Likelihood(seen.groups, seen.carried.design(freedom)).maximise(free=free)[0][:-2]
+    found = Likelihood(seen.groups, seen.carried.design(freedom)).maximise(free=free)[:-2]
     endpoints = increments.sum(1).var(0)
     truth = variances * (endpoints if freedom.anisotropic else endpoints.mean(1)).flatten()
     return 1 + (((truth - found) * rough).sum() / (found * rough**2).sum()).clamp_min(0) * rough
