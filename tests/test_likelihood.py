@@ -64,10 +64,14 @@ def test_misfit_gradient_and_hessian_against_finite_differences(shape):
     point, direction = 0.05 * torch.randn(2, 1, view.size, generator=generator).double()
 
     def difference(at, part):
-        ahead, behind = (reference.misfit(at + h * direction, observed, noise)[part] for h in (1e-5, -1e-5))
+        ahead, behind = (
+            reference.misfit(reference.compare(at + h * direction, observed), noise)[part] for h in (1e-5, -1e-5)
+        )
         return (ahead - behind) / 2e-5
 
-    torch.testing.assert_close(difference(point, 0), (reference.misfit(point, observed, noise)[1] * direction).sum(1))
+    torch.testing.assert_close(
+        difference(point, 0), (reference.misfit(reference.compare(point, observed), noise)[1] * direction).sum(1)
+    )
     torch.testing.assert_close(
         difference(0 * point, 1), direction @ reference.information(noise)[0], rtol=1e-5, atol=1e-6
     )

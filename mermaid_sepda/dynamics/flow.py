@@ -18,11 +18,15 @@ from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.band import Band
+from ..geometry.fields import Field, is_small, same_as, tensor
 from ..geometry.grid import Axes, Grid, mesh, per_axis
 from ..geometry.kernel import Kernel
+from ..geometry.separable import partials
 from ..geometry.spline import Spline
 from ..noise.families import Noise, phase_shares
 from .transport import advection, coadjoint
+
+EVERY = slice(None)
 
 
 @dataclass(frozen=True)
@@ -55,34 +59,51 @@ class Flow:
         self.profiles = model.noise.profiles(model.grid, self.band.axes, model.like).flatten(1)
         self.momentum = None if model.momentum is None else self.band.restrict(model.momentum)
 
-    def displacements(self, pushes: Float[Tensor, "n steps p d"]) -> Float[Tensor, "n d *nodes"]:
-        """The final displacement of each path, where `pushes` weighs the profiles in each time step."""
-        moved = pushes.new_zeros(len(pushes), self.model.grid.dim, *self.band.nodes)
-        for early, late in self._fields(pushes):
-            first = advection(early, moved, self.band.local, plus=early)
-            moved = torch.add(moved, advection(late, moved - first, self.band.local, plus=late + first), alpha=-0.5)
-        return moved
+    def displacements(
+        self, pushes: Float[Tensor, "n steps p d"], profiles: slice = EVERY
+    ) -> Float[Tensor, "n d *nodes"]:
+        """The final displacement of each path, where `pushes` weighs the `profiles` in each time step."""
+        still = pushes.new_zeros(len(pushes), self.model.grid.dim, *self.band.nodes)
+        traced = any(x is not None and x.requires_grad for x in (pushes, self.profiles, self.momentum))
+        band = self.band.in_numpy if is_small(still) and not traced else self.band
+        moved = same_as(still, band.symbol)
+        for early, late in self._fields(pushes, band, profiles):
+            first = advection(early, moved, band.local, plus=early)
+            moved = _heun(moved, first, advection(late, moved - first, band.local, plus=late))
+        return tensor(moved)
 
     def at(self, pushes: Float[Tensor, "n steps p d"], axes: Axes) -> Tensor:
         """The same on the tensor product of `axes`."""
         return self.band.read(self.displacements(pushes), axes)
 
-    def _fields(self, pushes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _fields(self, pushes: Tensor, band: Band, profiles: slice = EVERY) -> Iterator[tuple[Field, Field]]:
         """Steps the momentum, and gives w at the start and the predicted end of each step."""
-        band, (count, steps, _, dim) = self.band, pushes.shape
-        symbol = band.symbol * (self.model.time / steps / self.substeps)
-        m = self.momentum
-        for push in (pushes / self.substeps).permute(1, 0, 3, 2).contiguous():
-            early = late = noise = (push @ self.profiles).view(count, dim, *band.nodes)
+        symbol = band.symbol * (self.model.time / pushes.shape[1] / self.substeps)
+        m = None if self.momentum is None else same_as(self.momentum, symbol)
+        for noise in self._noise(pushes / self.substeps, self.profiles[profiles]):
+            early = late = noise = same_as(noise, symbol)
             for _ in range(self.substeps):
                 if m is not None:
                     early = band.filter(m, symbol) + noise
-                    first = coadjoint(early, m, band.spectral, separable.partials(band.local, early))
+                    first = coadjoint(early, m, band.spectral, partials(band.local, early))
                     predicted = m - first
                     late = band.filter(predicted, symbol) + noise
-                    second = coadjoint(late, predicted, band.spectral, separable.partials(band.local, late))
-                    m = torch.add(m, first + second, alpha=-0.5)
+                    m = _heun(m, first, coadjoint(late, predicted, band.spectral, partials(band.local, late)))
                 yield early, late
+
+    def _noise(self, pushes: Tensor, profiles: Tensor) -> Iterator[Float[Tensor, "n d *nodes"]]:
+        """Each step's sum(sigma dW). Where the profiles outweigh the fields, one pass over them serves many steps."""
+        count, _, size, dim = pushes.shape
+        for steps in pushes.permute(1, 0, 3, 2).contiguous().split(max(1, size // (count * dim))):
+            yield from (steps @ profiles).unflatten(-1, self.band.nodes)
+
+
+def _heun(start: Field, first: Field, second: Field) -> Field:
+    """start - (first + second) / 2, in the memory of `second`."""
+    second += first
+    second *= -0.5
+    second += start
+    return second
 
 
 class TracedFlow(Flow):
@@ -106,7 +127,7 @@ class TracedFlow(Flow):
             return spline((points.clamp(low, high) + 1).repeat_interleave(dim, 0)).view_as(points)
 
         points = start.expand(len(pushes), *start.shape)
-        for early, late in reversed(list(self._fields(pushes))):
+        for early, late in reversed(list(self._fields(pushes, band))):
             first = read(late, points)
             points = points - (first + read(early, points - first)) / 2
         return (points - start) * step

@@ -31,14 +31,14 @@ def kernel_nodes(grid: Grid, kernel: Kernel) -> list[int]:
     return counts
 
 
-def first_nodes(model: Model) -> tuple[int, ...]:
+def first_nodes(model: Model, per_width: float = NODES_PER_WIDTH) -> tuple[int, ...]:
     """A first guess, from the narrowest profile and the kernel."""
     grid = model.grid
     length = float(model.noise.lengths(grid).min())
     if length < min(grid.step) / 2:
         raise InputError(f"The noise's width is too narrow: {length / min(grid.step):.2g} voxels, under half a voxel.")
     smooth = [0] * grid.dim if model.momentum is None else kernel_nodes(grid, model.kernel)
-    return tuple(_rounded(max(8, k, NODES_PER_WIDTH * p / length)) for k, p in zip(smooth, grid.period, strict=True))
+    return tuple(_rounded(max(8, k, per_width * p / length)) for k, p in zip(smooth, grid.period, strict=True))
 
 
 def resolve(
@@ -47,12 +47,13 @@ def resolve(
     tolerance: float,
     kind: type[Flow] = Flow,
     effort: int = MAX_EFFORT,
+    per_width: float = NODES_PER_WIDTH,
 ) -> Flow:
     """The cheapest flow found whose maps for the pushes `probes` are within `tolerance` voxels rms of finer ones.
 
     Nodes times substeps may grow to `effort` times the first guess, or a grid of 24 nodes a side.
     """
-    grid, first = model.grid, first_nodes(model)
+    grid, first = model.grid, first_nodes(model, per_width)
     axes = grid.cells([min(n, m * 3 // 2) for n, m in zip(grid.shape, first, strict=True)])
 
     def solve(nodes: tuple[int, ...], substeps: int) -> Tensor:

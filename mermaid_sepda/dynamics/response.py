@@ -8,8 +8,8 @@ curvature. So the feedback of the noise on the velocity is kept. Then, with inde
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -20,12 +20,14 @@ from ..geometry.band import Band
 from ..geometry.separable import partials
 from ..noise.families import phase_shares
 from .flow import Flow, Model
-from .resolution import first_nodes, resolve
+from .resolution import NODES_PER_WIDTH, first_nodes, resolve
 
 STEPS = 4
 PUSH = 0.05
 """The size of a push, in widths of its profile."""
 TOLERANCE = 0.02
+NODES = {True: NODES_PER_WIDTH, False: 1.5}
+"""For each width of a profile, by whether the curvature is wanted, which is narrower than the profile."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,11 @@ class Response:
         return self.drift + torch.tensordot(variances, self.curvature, 3)
 
 
-def drift_flow(model: Model, phases: int = 1) -> Flow:
+def drift_flow(model: Model, phases: int = 1, curved: bool = False) -> Flow:
     """A flow that resolves the drift and the profiles in `STEPS` increments a phase."""
     dim = model.grid.dim
-    return resolve(model, model.like.new_zeros(1, STEPS * phases, model.noise.count(dim), dim), TOLERANCE)
+    still = model.like.new_zeros(1, STEPS * phases, model.noise.count(dim), dim)
+    return resolve(model, still, TOLERANCE, per_width=NODES[curved])
 
 
 def respond(model: Model, phases: int = 1, flow: Flow | None = None, curved: bool = True) -> Response:
@@ -55,8 +58,8 @@ def respond(model: Model, phases: int = 1, flow: Flow | None = None, curved: boo
     which halves the cost.
     """
     if model.momentum is None:
-        return _still_response(model, phases)
-    flow = drift_flow(model, phases) if flow is None else Flow(model, flow.band.nodes, flow.substeps)
+        return _still_response(model, phases, NODES[curved])
+    flow = drift_flow(model, phases, curved) if flow is None else Flow(model, flow.band.nodes, flow.substeps)
     dim, like = model.grid.dim, model.like
     count = model.noise.count(dim)
     shapes = _time_modes(model, phases)
@@ -68,23 +71,22 @@ def respond(model: Model, phases: int = 1, flow: Flow | None = None, curved: boo
     flow = Flow(model, flow.band.nodes, math.ceil(flow.substeps / 2))
     drift = flow.displacements(still)[0]
 
-    sensitivity = like.new_empty(phases * count * dim, shapes.shape[1], *drift.shape)
-    curvature = like.new_zeros(phases * count * dim, *drift.shape)
-    batch = max(1, (2**14 if like.is_cpu else 2**21) // math.prod(flow.band.nodes))
-    for fields, pushes, size in _pushes(shapes, sizes, dim, batch):
-        size = size.view(-1, *[1] * (dim + 2))
-        ahead = flow.displacements(pushes.flatten(0, 1)).unflatten(0, pushes.shape[:2]) - drift
-        behind = flow.displacements(-pushes.flatten(0, 1)).view_as(ahead) - drift if curved else -ahead
-        sensitivity[fields] = (ahead - behind) / (2 * size)
-        curvature[fields] = ((ahead + behind) / (2 * size**2)).sum(1)
-    return Response(
-        flow.band, accurate_drift, *[x.unflatten(0, (phases, count, dim)) for x in (sensitivity, curvature)]
-    )
+    sensitivity = like.new_empty(phases, count, dim, shapes.shape[1], *drift.shape)
+    curvature = like.new_zeros(phases, count, dim, *drift.shape)
+    batch = max(1, (2**14 if like.is_cpu else 2**21) // (dim * math.prod(flow.band.nodes)))
+    for phase, first in product(range(phases), range(0, count, batch)):
+        some = slice(first, first + batch)
+        pushes, size = _pushes(shapes[phase], sizes[some], dim), sizes[some].view(-1, *[1] * (dim + 3))
+        ahead = (flow.displacements(pushes, some) - drift).view_as(sensitivity[phase, some])
+        behind = (flow.displacements(-pushes, some) - drift).view_as(ahead) if curved else -ahead
+        sensitivity[phase, some] = (ahead - behind) / (2 * size)
+        curvature[phase, some] = ((ahead + behind) / (2 * size**2)).sum(2)
+    return Response(flow.band, accurate_drift, sensitivity, curvature)
 
 
-def _still_response(model: Model, phases: int) -> Response:
+def _still_response(model: Model, phases: int, per_width: float) -> Response:
     """Without drift the terms are known: a field sigma gives -sigma and (D sigma) sigma / 2 for each unit of time."""
-    band, dim = Band(model.grid, first_nodes(model), model.kernel, model.like), model.grid.dim
+    band, dim = Band(model.grid, first_nodes(model, per_width), model.kernel, model.like), model.grid.dim
     profiles = model.noise.profiles(model.grid, band.axes, model.like)
     shares = phase_shares(phases, model.noise.duration, np.array([0, model.time]))
     lengths = torch.from_numpy(shares * model.time).to(profiles).view(phases, *[1] * (dim + 3))
@@ -106,10 +108,7 @@ def _time_modes(model: Model, phases: int) -> Float[Tensor, "phases modes steps"
     return torch.from_numpy(shapes * lengths[:, None] / norms.clip(1e-9)).to(model.like)
 
 
-def _pushes(shapes: Tensor, sizes: Tensor, dim: int, batch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Batches of field numbers, their pushes `[fields, modes, steps, p, d]` and the sizes of those."""
-    width = len(sizes) * dim
-    for fields in torch.arange(len(shapes) * width, device=shapes.device).split(batch):
-        size = sizes[fields % width // dim]
-        chosen = torch.nn.functional.one_hot(fields % width, width) * size[:, None]
-        yield fields, (shapes[fields // width, :, :, None] * chosen[:, None, None]).unflatten(-1, (-1, dim)), size
+def _pushes(shapes: Float[Tensor, "modes steps"], sizes: Float[Tensor, " p"], dim: int) -> Float[Tensor, "n steps p d"]:
+    """One path for each profile, axis and time mode, in that order."""
+    chosen = torch.diag(sizes.repeat_interleave(dim))
+    return (shapes[:, :, None] * chosen[:, None, None]).flatten(0, 1).unflatten(-1, (-1, dim))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..parallel import in_order
-from .batch import Problem, Stage, register_batch
+from .batch import Batch, Problem, Stage, approach, settle, teach, testify
 from .evidence import Evidence
 from .prior import Prior
 from .residuals import Residuals, measure, tally
@@ -39,20 +39,20 @@ class Alignment:
         """Measures the residuals on another view."""
         sums = view.weight.new_zeros(3, *view.weight.shape)
         for reference, batch in self.pairs(view, subjects):
-            residual, _, slope = reference.residual(self.parameters[batch], self.observed(view, batch))
-            sums += tally(residual, slope, None)
+            at = reference.compare(self.parameters[batch], self.observed(view, batch))
+            sums += tally(at.residual, at.leverage, None)
         self.noise = measure(sums, view.weight)
         self.history.append(self.noise.level)
 
-    def sweep(self, view: View, subjects: Sequence[int]) -> None:
-        """Improves the registrations of `subjects`."""
-        for _ in self._register(self._shared(view), view, subjects, ""):
+    def sweep(self, view: View, subjects: Sequence[int], roughly: bool) -> None:
+        """Improves the registrations of `subjects`; `roughly` if a finer view is to follow."""
+        for _ in self._register(approach if roughly else settle, self._shared(view), view, subjects):
             pass
 
     def learn(self, view: View, subjects: Sequence[int]) -> None:
         """As `sweep`, and then updates the residuals' size, the drift and the prior."""
         sums, recovered = view.weight.new_zeros(3, *view.weight.shape), torch.zeros_like(self.prior.probes())
-        for batch, (tallied, probed) in self._register(self._shared(view), view, subjects, "lessons"):
+        for batch, (tallied, probed) in self._register(teach, self._shared(view), view, subjects):
             sums += tallied
             recovered += probed * (len(batch) / len(subjects))
         self.noise = measure(sums, view.weight)
@@ -65,7 +65,7 @@ class Alignment:
         """Finishes every subject's registration."""
         everyone, shared, times = list(range(len(self.cohort))), self._shared(view), self.study.times.tolist()
         groups = []
-        for batch, (excess, *parts) in self._register(shared, view, everyone, "evidence"):
+        for batch, (excess, *parts) in self._register(testify, shared, view, everyone):
             self.excess[batch] = excess
             groups += [Evidence([s], times[s], *parts[3 * i : 3 * i + 3]) for i, s in enumerate(batch) if parts]
             progress((batch[-1] + 1) / len(everyone))
@@ -97,21 +97,16 @@ class Alignment:
         return Problem(stage, self.references[None], self.spans[:1]) if isinstance(self.references, Tensor) else stage
 
     def _register(
-        self, shared: Stage | Problem, view: View, subjects: Sequence[int], report: str
+        self, task: Callable[..., tuple[Tensor, ...]], shared: Stage | Problem, view: View, subjects: Sequence[int]
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
         batches, own = self._batches(view, subjects), self.references
-        tasks = (
-            (
-                shared,
-                None if isinstance(own, Tensor) else own(b),
-                self.parameters[b],
-                self.spans[b],
-                self.observed(view, b),
-                report,
-            )
-            for b in batches
-        )
-        results = in_order(register_batch, tasks, len(batches), self.parameters, self.study.client)
+
+        def gathered(b: list[int]) -> Batch:
+            references = None if isinstance(own, Tensor) else own(b)
+            return Batch(references, self.parameters[b], self.spans[b], self.observed(view, b))
+
+        tasks = ((shared, gathered(b)) for b in batches)
+        results = in_order(task, tasks, len(batches), self.parameters, self.study.client)
         for batch, (found, *rest) in zip(batches, results, strict=True):
             self.parameters[batch] = found
             yield batch, rest

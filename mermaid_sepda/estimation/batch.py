@@ -1,6 +1,8 @@
 """Registers one batch of subjects. These functions are pure, so they can run in any thread or on any machine."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +13,14 @@ from .descent import descend
 from .evidence import weigh
 from .prior import Prior
 from .residuals import Residuals, tally
-from .view import Reference, View
+from .view import Comparison, Reference, View
 
 GAIN_SD = 0.1
 TOLERANCE = 0.08
 """The fall in negative log probability that may be left, for each parameter that the images determine."""
 ITERATIONS = 25
-INVERTED_SIZE = 700
-"""Up to this size, inverting a shared factor costs less than solving with it again and again."""
+INVERTED_SIZE, FEW_ROWS = 700, 40
+"""Up to this size, inverting a shared factor costs less than solving with it again and again for many rows."""
 FAR_OFF, STRAGGLING = 2.0, 3.0
 FIRST_ITERATIONS = 5
 
@@ -50,9 +52,6 @@ class Problem:
         hessian[:, :k, :k] += stage.prior.precision / spans[:, None, None]
         hessian.diagonal(dim1=1, dim2=2)[:, k:] += stage.intensity_precision
         self.factor = torch.linalg.cholesky(hessian).to(references)
-        self.inverse: Tensor | None = None
-        if len(spans) == 1 and stage.view.size <= INVERTED_SIZE:
-            self.inverse = self.solved(torch.diag(torch.ones_like(self.factor[0, 0])), back=True)
         signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (2 * len(spans), len(hessian[0]))))
         draws = self.solved(signs.to(references), back=True).view(len(spans), 2, -1).double()
         self.determined = float((draws @ self.information * draws).sum(2).mean())
@@ -60,51 +59,66 @@ class Problem:
 
     def solved(self, rows: Float[Tensor, "n size"], back: bool) -> Float[Tensor, "n size"]:
         """Applies the inverse of the Hessian's Cholesky factor, or of its transpose."""
-        if self.inverse is not None:
-            return rows @ (self.inverse if back else self.inverse.T)
+        if len(self.factor) == 1 and len(rows) > FEW_ROWS and rows.shape[1] <= INVERTED_SIZE:
+            return rows @ (self._inverse if back else self._inverse.T)
         stacked = rows.view(len(self.factor), -1, rows.shape[1]).mT
         columns: Tensor = torch.linalg.solve_triangular(self.factor.mT if back else self.factor, stacked, upper=back)
         return columns.mT.reshape(rows.shape)
 
-    def solve(
-        self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The most probable parameters, and the residuals' excess there.
+    def approach(self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor) -> Tensor:
+        """Parameters near enough to the most probable ones to start a finer view from."""
+        at = self.reference.compare(start, observed)
+        return self._descend(start, spans, at, self.stage.noise.lenient(self.excess(at)), FIRST_ITERATIONS + 1)
+
+    def solve(self, start: Float[Tensor, "n size"], spans: Tensor, observed: Tensor) -> tuple[Tensor, Comparison]:
+        """The most probable parameters, and the comparison there.
 
         Subjects whose residuals are still large first take a few lenient steps. The batch stops when it has converged
         on average, so those that are left far behind go on by themselves.
         """
-        noise, excess = self.stage.noise, self.excess(start, observed)
-        if excess.clamp_min(1).mean() > FAR_OFF:
-            start = self._descend(start, spans, observed, noise.lenient(excess), FIRST_ITERATIONS)
-        found = self._descend(start, spans, observed, noise, ITERATIONS)
-        excess = self.excess(found, observed)
+        noise, compare = self.stage.noise, self.reference.compare
+        at = compare(start, observed)
+        if (excess := self.excess(at)).clamp_min(1).mean() > FAR_OFF:
+            start = self._descend(start, spans, at, noise.lenient(excess), FIRST_ITERATIONS)
+            at = compare(start, observed)
+        found = self._descend(start, spans, at, noise, ITERATIONS)
+        excess = self.excess(at := compare(found, observed))
         behind = excess > STRAGGLING * excess.median().clamp_min(1)
         if len(self.factor) == 1 and behind.any():
-            again, spans, observed = found[behind], spans[behind], observed[behind]
+            again = found[behind]
             for loss in (noise.lenient(excess[behind]), noise):
-                again = self._descend(again, spans, observed, loss, ITERATIONS)
-            found[behind], excess[behind] = again, self.excess(again, observed)
-        return found, excess
+                again = self._descend(again, spans[behind], compare(again, observed[behind]), loss, ITERATIONS)
+            found[behind] = again
+            at = compare(found, observed)
+        return found, at
 
-    def excess(self, parameters: Tensor, observed: Tensor) -> Float[Tensor, " n"]:
-        residual, _, slope = self.reference.residual(parameters, observed)
-        return self.stage.noise.excess(residual, slope)
+    def excess(self, at: Comparison) -> Float[Tensor, " n"]:
+        return self.stage.noise.excess(at.residual, at.leverage)
 
-    def _descend(self, start: Tensor, spans: Tensor, observed: Tensor, noise: Residuals, iterations: int) -> Tensor:
+    def _descend(self, start: Tensor, spans: Tensor, at: Comparison, noise: Residuals, iterations: int) -> Tensor:
+        """`at` is the comparison at `start`."""
         stage, k = self.stage, self.stage.view.moving
         centre, spans, firmness = spans[:, None] * stage.drift, spans[:, None], stage.intensity_precision
 
-        def objective(white: Tensor) -> tuple[Tensor, Tensor]:
-            parameters = start + self.solved(white, back=True)
-            misfit, gradient = self.reference.misfit(parameters, observed, noise)
+        def measured(parameters: Tensor, there: Comparison) -> tuple[Tensor, Tensor]:
+            misfit, gradient = self.reference.misfit(there, noise)
             moves, intensity = parameters[:, :k] - centre, parameters[:, k:]
             pull = torch.cat([stage.prior.pull(moves) / spans, intensity * firmness], 1)
             penalty = (pull * torch.cat([moves, intensity], 1)).sum(1) / 2
             return misfit + penalty.to(misfit), self.solved(gradient + pull.to(gradient), back=False)
 
-        white = descend(objective, torch.zeros_like(start), TOLERANCE * self.determined, iterations)
+        def objective(white: Tensor) -> tuple[Tensor, Tensor]:
+            parameters = start + self.solved(white, back=True)
+            return measured(parameters, self.reference.compare(parameters, at.observed))
+
+        white = descend(objective, *measured(start, at), TOLERANCE * self.determined, iterations)
         return start + self.solved(white, back=True)
+
+    @cached_property
+    def _inverse(self) -> Tensor:
+        eye = torch.diag(torch.ones_like(self.factor[0, 0]))
+        inverse: Tensor = torch.linalg.solve_triangular(self.factor[0], eye, upper=False)
+        return inverse
 
     def recovered(self) -> Float[Tensor, "2 probes k"]:
         """What registration would recover of the prior's probes without noise, as a mean over the references."""
@@ -126,25 +140,42 @@ class Problem:
         return readings, rows * stage.view.damping, strengths
 
 
-def register_batch(
-    shared: Stage | Problem, references: Tensor | None, start: Tensor, spans: Tensor, observed: Tensor, report: str
-) -> tuple[Tensor, ...]:
-    """The subjects' parameters, and after them what `report` asks for.
+class Batch(NamedTuple):
+    """Some subjects' own `references`, unless they share one, their parameters so far, and their images."""
 
-    "lessons" are the residuals' tally and the recovered probes. "evidence" is the residuals' excess, and three
-    tensors for each subject that has its own reference.
-    """
-    if isinstance(shared, Problem):
-        problem = shared
-    else:
-        assert references is not None
-        problem = Problem(shared, references, spans)
-    found, excess = problem.solve(start, spans, observed)
-    if report == "lessons":
-        residual, _, slope = problem.reference.residual(found, observed)
-        return found, tally(residual, slope, problem.stage.noise), problem.recovered()
-    if report == "evidence":
-        own = () if references is None else enumerate(spans)
-        parts = [part for i, span in own for part in problem.weighed(i, found[i : i + 1], span)]
-        return found, excess, *parts
-    return (found,)
+    references: Tensor | None
+    start: Tensor
+    spans: Tensor
+    observed: Tensor
+
+    def problem(self, shared: Stage | Problem) -> Problem:
+        if isinstance(shared, Problem):
+            return shared
+        assert self.references is not None
+        return Problem(shared, self.references, self.spans)
+
+
+# Each task returns the subjects' parameters first.
+
+
+def approach(shared: Stage | Problem, batch: Batch) -> tuple[Tensor]:
+    return (batch.problem(shared).approach(*batch[1:]),)
+
+
+def settle(shared: Stage | Problem, batch: Batch) -> tuple[Tensor]:
+    return (batch.problem(shared).solve(*batch[1:])[0],)
+
+
+def teach(shared: Stage | Problem, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Then the residuals' tally, and the recovered probes."""
+    problem = batch.problem(shared)
+    found, at = problem.solve(*batch[1:])
+    return found, tally(at.residual, at.leverage, problem.stage.noise), problem.recovered()
+
+
+def testify(shared: Stage | Problem, batch: Batch) -> tuple[Tensor, ...]:
+    """Then the residuals' excess, and the three tensors of evidence for each subject that has its own reference."""
+    problem = batch.problem(shared)
+    found, at = problem.solve(*batch[1:])
+    own = () if batch.references is None else enumerate(batch.spans)
+    return found, problem.excess(at), *[part for i, span in own for part in problem.weighed(i, found[i : i + 1], span)]

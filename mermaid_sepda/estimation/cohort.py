@@ -61,7 +61,7 @@ class Cohort:
         sums = torch.zeros(2, *self.like.shape, dtype=torch.float64, device=self.like.device)
         for batch in self.batches():
             images = self.standardised(batch)
-            sums += torch.stack([images.sum(0), images.square().sum(0)])
+            sums += torch.stack([images.sum(0), images.square_().sum(0)])
         return ((sums[1] - sums[0] ** 2 / len(self)).clamp_min(0) / (len(self) - 1)).to(self.like)
 
     def raw(self, indices: Sequence[int]) -> Float[Tensor, "n *grid"]:
@@ -84,7 +84,7 @@ class Cohort:
     def standardise(self, images: Tensor, indices: Sequence[int]) -> Tensor:
         """Does that in place to these images, or to local means of them."""
         mean, deviation = self.levels[list(indices)].T.reshape(2, -1, *[1] * self.like.dim())
-        return images.sub_(mean).div_(deviation)
+        return images.sub_(mean).mul_(1 / deviation)
 
     def batches(self, indices: Sequence[int] | None = None, most: int = 4096) -> list[list[int]]:
         """`indices`, or all of them, in groups of a few megabytes."""
@@ -109,5 +109,6 @@ def intensity_levels(images: Float[Tensor, "n *grid"], inside: Tensor | None) ->
     """The mean and standard deviation of each image where `inside` holds."""
     values = images.flatten(1) if inside is None else images[:, inside]
     mean = values.mean(1, keepdim=True)
-    peak = (values - mean).abs_().amax(1, keepdim=True)
-    return torch.cat([mean, ((values - mean) / peak).square_().mean(1, keepdim=True).sqrt() * peak], 1)
+    centred = values - mean
+    peak = centred.abs_().amax(1, keepdim=True)
+    return torch.cat([mean, centred.mul_(1 / peak).square_().mean(1, keepdim=True).sqrt() * peak], 1)

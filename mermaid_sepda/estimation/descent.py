@@ -35,15 +35,20 @@ def minimise(
 
 
 def descend(
-    objective: Callable[[Tensor], tuple[Tensor, Tensor]], start: Float[Tensor, "n k"], tolerance: float, iterations: int
+    objective: Callable[[Tensor], tuple[Tensor, Tensor]],
+    value: Tensor,
+    gradient: Tensor,
+    tolerance: float,
+    iterations: int,
 ) -> Float[Tensor, "n k"]:
     """Minimises n functions whose Hessians are near the identity; `objective` gives their values and gradients.
+
+    The start is zero, where those are `value` and `gradient`.
 
     It takes one evaluation an iteration: a step that goes uphill is undone, and still teaches the curvature. It stops
     when the mean fall left, as predicted, is under `tolerance`, and then takes that last small step unchecked.
     """
-    point = start
-    value, gradient = objective(point)
+    point = torch.zeros_like(gradient)
     length = torch.ones_like(value)[:, None]
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     for remaining in range(iterations, -1, -1):

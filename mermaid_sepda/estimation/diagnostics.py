@@ -46,6 +46,6 @@ def explained_variance(observation: Observation, likelihood: Likelihood, paramet
     for reference, batch in alignment.pairs(view, subjects):
         observed = alignment.observed(view, batch)
         for i, state in enumerate((still, moved)):
-            sums[i] += (reference.residual(state[batch], observed)[0].square() * view.weight).sum()
+            sums[i] += (reference.compare(state[batch], observed).residual.square() * view.weight).sum()
     before, after = sums.tolist()
     return float(1 - after / before) if before > 1e-8 * view.weight.numel() * len(subjects) else 0.0

@@ -156,7 +156,7 @@ def _register(
             if done and alignment.noise.level > SETTLED * before:
                 break
         if others and (view is not views[-1] or learn_reference):
-            alignment.sweep(view, others)
+            alignment.sweep(view, others, roughly=view is not views[-1])
     if learn_reference:
         sharpen(alignment, views[-1].basis, range(count), [1] * study.grid.dim)
 

@@ -4,6 +4,7 @@ The likelihood takes displacements as linear in the Wiener paths. Once amplitude
 maps are sheared enough that it comes out a few percent low, in proportion to the square of that ratio.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +33,8 @@ STEPS = 8
 def roughness(model: Model, variances: Tensor, freedom: Freedom) -> Float[Tensor, " q"]:
     """For each variance, (amplitude / width)^2 of all the profiles at its place."""
     grid = model.grid
-    profiles = model.noise.profiles(grid, grid.cells([16] * grid.dim), variances).flatten(1).square()
+    cells = [max(16, math.ceil(p / model.noise.lengths(grid).min())) for p in grid.period]
+    profiles = model.noise.profiles(grid, grid.cells(cells), variances).flatten(1).square()
     lengths = torch.from_numpy(model.noise.lengths(grid)).to(variances)
     table = freedom.table(variances)
     local = (table.mean((0, 2)) / lengths**2) @ profiles

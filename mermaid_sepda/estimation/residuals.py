@@ -38,25 +38,29 @@ class Residuals:
     def precision(self) -> Tensor:
         return self.weight * self.steepness / self.variance
 
-    def excess(self, residual: Float[Tensor, "n *points"], slope: Tensor) -> Float[Tensor, " n"]:
+    def excess(self, residual: Float[Tensor, "n *points"], leverage: Tensor) -> Float[Tensor, " n"]:
         """Each image's squared residual over the usual, where it has edges."""
-        leverage = (slope.square().sum(1) * self.weight).flatten(1)
-        return (leverage * (residual.square() / self.variance).flatten(1)).sum(1) / leverage.sum(1).clamp_min(1e-30)
+        squares = residual.square().mul_(leverage).flatten(1) @ (self.weight / self.variance).flatten()
+        return squares / (leverage.flatten(1) @ self.weight.flatten()).clamp_min(1e-30)
 
     def lenient(self, excess: Float[Tensor, " n"]) -> "Residuals":
         """For images that are still far from registered, whose every edge would otherwise be taken for an outlier."""
-        return replace(self, leniency=excess.clamp_min(1).view(-1, *[1] * self.weight.dim()))
+        return replace(self, leniency=excess.clamp_min(1))
 
     def loss(self, residual: Float[Tensor, "n *points"]) -> tuple[Float[Tensor, " n"], Tensor]:
         """The negative log likelihood of each image's residual, and its derivative."""
-        inflation = residual.square().div_(OUTLYING**2 * self.variance).div_(self.leniency).add_(1)
-        derivative = (residual * (self.weight / self.variance)).div_(inflation)
-        return inflation.log_().mul_(self.leniency).flatten(1) @ self.weight.flatten() * (OUTLYING**2 / 2), derivative
+        reach = OUTLYING**2 * residual.new_ones(len(residual)) * self.leniency
+        scaled = residual * (1 / self.variance)
+        inflation = (scaled * residual).mul_(1 / reach.view(-1, *[1] * self.weight.dim())).add_(1)
+        derivative = scaled.mul_(self.weight).div_(inflation)
+        return inflation.log_().flatten(1) @ self.weight.flatten() * (reach / 2), derivative
 
 
-def tally(residual: Float[Tensor, "n *points"], slope: Tensor, known: Residuals | None) -> Float[Tensor, "3 *points"]:
-    """Sums over subjects for `measure`. A residual counts by the squared slope under it, as it does in the fit."""
-    leverage, squares = slope.square().sum(1), residual.square()
+def tally(
+    residual: Float[Tensor, "n *points"], leverage: Tensor, known: Residuals | None
+) -> Float[Tensor, "3 *points"]:
+    """Sums over subjects for `measure`. A residual counts by its leverage, as it does in the fit."""
+    squares = residual.square()
     ratio = torch.zeros_like(squares) if known is None else squares / (OUTLYING**2 * known.variance)
     return torch.stack([(leverage * x).sum(0) for x in (1.0, squares, (1 - ratio) / (1 + ratio) ** 2)])
 

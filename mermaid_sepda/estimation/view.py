@@ -9,6 +9,8 @@ A subject's parameters are the displacement's coefficients axis by axis, then th
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -53,6 +55,7 @@ class View:
         self.weight = (like.new_ones(self.points.shape[1:]) if self.coverage is None else self.coverage**8) / shared
         self.gain = Basis(grid, basis.box, [GAIN_KNOTS[grid.dim]] * grid.dim, like)
         self.at, self.gain_at = basis.at(axes), self.gain.at(axes)
+        self.step = like.new_tensor(grid.step)[:, None]
         self.moving = grid.dim * len(basis)
         self.size = self.moving + len(self.gain) + 1
 
@@ -65,7 +68,23 @@ class View:
     def displacement(self, parameters: Float[Tensor, "n size"]) -> Float[Tensor, "n d *points"]:
         """In voxels."""
         coefficients = parameters[:, : self.moving].unflatten(1, (self.grid.dim, -1))
-        return self.basis.evaluate(coefficients / coefficients.new_tensor(self.grid.step)[:, None], self.at)
+        return self.basis.evaluate(coefficients / self.step, self.at)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The model less the `observed` images, the moved reference with its slopes, and the gain."""
+
+    observed: Float[Tensor, "n *points"]
+    residual: Float[Tensor, "n *points"]
+    value: Float[Tensor, "n *points"]
+    slope: Float[Tensor, "n d *points"]
+    gain: Float[Tensor, "n *points"]
+
+    @cached_property
+    def leverage(self) -> Float[Tensor, "n *points"]:
+        """The squared derivative of the residual in the displacement."""
+        return self.slope.square().sum(1).mul_(self.gain).mul_(self.gain)
 
 
 class Reference:
@@ -78,23 +97,20 @@ class Reference:
         self.spline = Spline(blurred - self.floor, dim)
         self.value, self.slope = self.spline.value_and_gradient(view.points.expand(len(images), *view.points.shape))
 
-    def residual(self, parameters: Tensor, observed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The model less the `observed` images, and its derivatives in the gain and in the displacement."""
+    def compare(self, parameters: Tensor, observed: Tensor) -> Comparison:
         view = self.view
         value, slope = self.spline.value_and_gradient(view.displacement(parameters).add_(view.points))
         gain = view.gain.evaluate(parameters[:, view.moving : -1], view.gain_at).add_(1)
         offset = parameters[:, -1].view(-1, *[1] * view.grid.dim) + self.floor
-        return torch.addcmul(offset - observed, gain, value), value, slope.mul_(gain[:, None])
+        return Comparison(observed, (offset - observed).addcmul_(gain, value), value, slope, gain)
 
-    def misfit(self, parameters: Tensor, observed: Tensor, noise: Residuals) -> tuple[Tensor, Float[Tensor, "n size"]]:
+    def misfit(self, at: Comparison, noise: Residuals) -> tuple[Tensor, Float[Tensor, "n size"]]:
         """Each image's negative log likelihood, and its gradient."""
         view = self.view
-        residual, value, slope = self.residual(parameters, observed)
-        loss, weighted = noise.loss(residual)
-        moving = view.basis.adjoint(slope * weighted[:, None], view.at) / value.new_tensor(view.grid.step)[:, None]
-        gain = view.gain.adjoint(value * weighted, view.gain_at)
-        gradient = torch.cat([moving.flatten(1), gain, weighted.flatten(1).sum(1, keepdim=True)], 1)
-        return loss, gradient
+        loss, weighted = noise.loss(at.residual)
+        gain, offset = view.gain.adjoint(at.value * weighted, view.gain_at), weighted.flatten(1).sum(1, keepdim=True)
+        moving = view.basis.adjoint(at.slope * weighted.mul_(at.gain)[:, None], view.at).div_(view.step)
+        return loss, torch.cat([moving.flatten(1), gain, offset], 1)
 
     def information(self, noise: Residuals) -> Float[Tensor, "g size size"]:
         """The Gauss-Newton Hessian of `misfit` with no displacement, in float64."""

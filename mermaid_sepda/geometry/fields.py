@@ -28,5 +28,9 @@ def add_product(total: Field, a: Field, b: Field) -> Field:
     return total
 
 
+def same_as(field: Tensor, other: Field) -> Field:
+    return field if isinstance(other, Tensor) else field.numpy()
+
+
 def tensor(field: Field) -> Tensor:
     return field if isinstance(field, Tensor) else torch.from_numpy(field)

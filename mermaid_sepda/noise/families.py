@@ -121,7 +121,11 @@ class RadialNoise(Noise):
         centres = torch.as_tensor(self.centres).to(like)
         width = torch.as_tensor(self.width, dtype=like.dtype, device=like.device).reshape(-1, 1)
         offsets = [(torch.from_numpy(x).to(like) - centres[:, i, None]) / width for i, x in enumerate(axes)]
-        return self.bump(reduce(torch.add, _crossed([x.square() for x in offsets], count)))
+        return self._bumps(_crossed([x.square() for x in offsets], count))
+
+    def _bumps(self, squares: Sequence[Tensor]) -> Tensor:
+        """From the part of (r / width)^2 along each axis."""
+        return self.bump(reduce(torch.add, squares))
 
 
 class GaussianNoise(RadialNoise):
@@ -131,8 +135,11 @@ class GaussianNoise(RadialNoise):
 
     @staticmethod
     def bump(squared: Tensor) -> Tensor:
-        # Far tails are cut to zero before they become denormal.
-        return torch.exp(squared.clamp_max(60) / -2) * (squared < 60)
+        # Far tails are cut to zero before a product of three becomes denormal.
+        return torch.exp(squared.clamp_max(40) / -2) * (squared < 40)
+
+    def _bumps(self, squares: Sequence[Tensor]) -> Tensor:
+        return reduce(torch.mul, map(self.bump, squares))
 
 
 class BSplineNoise(RadialNoise):
