@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.band import Band
-from ..geometry.fields import Field, is_small, same_as, tensor
+from ..geometry.fields import Field, is_small, quietly, same_as, tensor
 from ..geometry.grid import Axes, Grid, mesh, per_axis
 from ..geometry.kernel import Kernel
 from ..geometry.separable import partials
@@ -59,6 +59,7 @@ class Flow:
         self.profiles = model.noise.profiles(model.grid, self.band.axes, model.like).flatten(1)
         self.momentum = None if model.momentum is None else self.band.restrict(model.momentum)
 
+    @quietly
     def displacements(
         self, pushes: Float[Tensor, "n steps p d"], profiles: slice = EVERY
     ) -> Float[Tensor, "n d *nodes"]:
@@ -78,7 +79,7 @@ class Flow:
 
     def _fields(self, pushes: Tensor, band: Band, profiles: slice = EVERY) -> Iterator[tuple[Field, Field]]:
         """Steps the momentum, and gives w at the start and the predicted end of each step."""
-        symbol = band.symbol * (self.model.time / pushes.shape[1] / self.substeps)
+        symbol = band.symbol * float(self.model.time / pushes.shape[1] / self.substeps)
         m = None if self.momentum is None else same_as(self.momentum, symbol)
         for noise in self._noise(pushes / self.substeps, self.profiles[profiles]):
             early = late = noise = same_as(noise, symbol)

@@ -12,14 +12,13 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..geometry.band import Band
-from ..geometry.fields import Field, add_product, is_small, tensor
+from ..geometry.fields import Field, add_product, is_small, quietly, same_as, tensor
 from ..geometry.grid import per_axis
 from ..geometry.separable import partials
 from .runge_kutta import State, runge_kutta
@@ -49,6 +48,7 @@ class Geodesic:
     def __init__(self, band: Band, steps: int, momentum: Float[Tensor, "d *nodes"], mapped: bool = True) -> None:
         self.band, self.steps, self.dim, self.mapped = band, steps, len(band.nodes), mapped
         self._stages: list[_Stage] = []
+        self._small = is_small(momentum)
         self.end = self._integrate(self._decay, [momentum, torch.zeros_like(momentum)][: 1 + mapped])[-1]
 
     @property
@@ -101,12 +101,16 @@ class Geodesic:
         return [to_m] if b is None else [to_m, -divergence([b * v for v in at.v], derivatives)]
 
     def _replay(self, decay: Callable[..., State], stages: Iterable[_Stage], state: list[Tensor]) -> list[Tensor]:
-        left = iter(stages if is_small(state[0]) else map(_as_tensors, stages))
+        left = iter(stages if self._in_numpy(state[0]) else map(_as_tensors, stages))
         return self._integrate(lambda band, *now: decay(band, next(left), *now), state)
 
-    @np.errstate(all="ignore")  # A line search may overshoot until the fields overflow, and then backs off.
+    def _in_numpy(self, field: Tensor) -> bool:
+        return self._small and is_small(field)
+
+    @quietly
     def _integrate(self, decay: Callable[..., State], start: list[Tensor]) -> list[Tensor]:
-        band, state = (self.band.in_numpy, [x.numpy() for x in start]) if is_small(start[0]) else (self.band, start)
+        band = self.band.in_numpy if self._in_numpy(start[0]) else self.band
+        state = [same_as(x, band.symbol) for x in start]
         for _ in range(self.steps):
             state = runge_kutta(lambda now: decay(band, *now), state, 1 / self.steps)
         return [tensor(x) for x in state]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..parallel import in_order
-from .batch import Batch, Problem, Stage, approach, settle, teach, testify
+from .batch import Problem, Results, Stage, approach, settle, teach, testify
 from .evidence import Evidence
 from .prior import Prior
 from .residuals import Residuals, measure, tally
@@ -97,16 +97,15 @@ class Alignment:
         return Problem(stage, self.references[None], self.spans[:1]) if isinstance(self.references, Tensor) else stage
 
     def _register(
-        self, task: Callable[..., tuple[Tensor, ...]], shared: Stage | Problem, view: View, subjects: Sequence[int]
+        self, task: Callable[..., Results], shared: Stage | Problem, view: View, subjects: Sequence[int]
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
         batches, own = self._batches(view, subjects), self.references
 
-        def gathered(b: list[int]) -> Batch:
+        def gathered(b: list[int]) -> tuple[object, ...]:
             references = None if isinstance(own, Tensor) else own(b)
-            return Batch(references, self.parameters[b], self.spans[b], self.observed(view, b))
+            return shared, references, self.parameters[b], self.spans[b], self.observed(view, b)
 
-        tasks = ((shared, gathered(b)) for b in batches)
-        results = in_order(task, tasks, len(batches), self.parameters, self.study.client)
+        results = in_order(task, map(gathered, batches), len(batches), self.parameters, self.study.client)
         for batch, (found, *rest) in zip(batches, results, strict=True):
             self.parameters[batch] = found
             yield batch, rest

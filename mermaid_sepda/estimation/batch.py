@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +13,8 @@ from .evidence import weigh
 from .prior import Prior
 from .residuals import Residuals, tally
 from .view import Comparison, Reference, View
+
+Results = tuple[Tensor, ...]
 
 GAIN_SD = 0.1
 TOLERANCE = 0.08
@@ -65,22 +66,22 @@ class Problem:
         columns: Tensor = torch.linalg.solve_triangular(self.factor.mT if back else self.factor, stacked, upper=back)
         return columns.mT.reshape(rows.shape)
 
-    def approach(self, start: Float[Tensor, "n size"], spans: Float[Tensor, " n"], observed: Tensor) -> Tensor:
-        """Parameters near enough to the most probable ones to start a finer view from."""
-        at = self.reference.compare(start, observed)
-        return self._descend(start, spans, at, self.stage.noise.lenient(self.excess(at)), FIRST_ITERATIONS + 1)
-
-    def solve(self, start: Float[Tensor, "n size"], spans: Tensor, observed: Tensor) -> tuple[Tensor, Comparison]:
+    def solve(
+        self, start: Float[Tensor, "n size"], spans: Tensor, observed: Tensor, roughly: bool = False
+    ) -> tuple[Tensor, Comparison]:
         """The most probable parameters, and the comparison there.
 
         Subjects whose residuals are still large first take a few lenient steps. The batch stops when it has converged
-        on average, so those that are left far behind go on by themselves.
+        on average, so those that are left far behind go on by themselves. `roughly` stops after the lenient steps
+        if those leave no subject behind, which is near enough to start a finer view from.
         """
         noise, compare = self.stage.noise, self.reference.compare
         at = compare(start, observed)
         if (excess := self.excess(at)).clamp_min(1).mean() > FAR_OFF:
             start = self._descend(start, spans, at, noise.lenient(excess), FIRST_ITERATIONS)
             at = compare(start, observed)
+            if roughly and self.excess(at).max() < STRAGGLING:
+                return start, at
         found = self._descend(start, spans, at, noise, ITERATIONS)
         excess = self.excess(at := compare(found, observed))
         behind = excess > STRAGGLING * excess.median().clamp_min(1)
@@ -140,42 +141,35 @@ class Problem:
         return readings, rows * stage.view.damping, strengths
 
 
-class Batch(NamedTuple):
-    """Some subjects' own `references`, unless they share one, their parameters so far, and their images."""
-
-    references: Tensor | None
-    start: Tensor
-    spans: Tensor
-    observed: Tensor
-
-    def problem(self, shared: Stage | Problem) -> Problem:
-        if isinstance(shared, Problem):
-            return shared
-        assert self.references is not None
-        return Problem(shared, self.references, self.spans)
+# The tasks. Each takes what all subjects share, the subjects' own references unless they share one, their parameters so
+# far, their spans and their images. It returns their new parameters first.
 
 
-# Each task returns the subjects' parameters first.
+def approach(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
+    return (_problem(shared, own, spans).solve(start, spans, seen, roughly=True)[0],)
 
 
-def approach(shared: Stage | Problem, batch: Batch) -> tuple[Tensor]:
-    return (batch.problem(shared).approach(*batch[1:]),)
+def settle(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
+    return (_problem(shared, own, spans).solve(start, spans, seen)[0],)
 
 
-def settle(shared: Stage | Problem, batch: Batch) -> tuple[Tensor]:
-    return (batch.problem(shared).solve(*batch[1:])[0],)
-
-
-def teach(shared: Stage | Problem, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+def teach(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
     """Then the residuals' tally, and the recovered probes."""
-    problem = batch.problem(shared)
-    found, at = problem.solve(*batch[1:])
+    problem = _problem(shared, own, spans)
+    found, at = problem.solve(start, spans, seen)
     return found, tally(at.residual, at.leverage, problem.stage.noise), problem.recovered()
 
 
-def testify(shared: Stage | Problem, batch: Batch) -> tuple[Tensor, ...]:
+def testify(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
     """Then the residuals' excess, and the three tensors of evidence for each subject that has its own reference."""
-    problem = batch.problem(shared)
-    found, at = problem.solve(*batch[1:])
-    own = () if batch.references is None else enumerate(batch.spans)
-    return found, problem.excess(at), *[part for i, span in own for part in problem.weighed(i, found[i : i + 1], span)]
+    problem = _problem(shared, own, spans)
+    found, at = problem.solve(start, spans, seen)
+    each = () if own is None else enumerate(spans)
+    return found, problem.excess(at), *[part for i, span in each for part in problem.weighed(i, found[i : i + 1], span)]
+
+
+def _problem(shared: Stage | Problem, own: Tensor | None, spans: Tensor) -> Problem:
+    if isinstance(shared, Problem):
+        return shared
+    assert own is not None
+    return Problem(shared, own, spans)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
-from scipy.stats import chi2
+from scipy.special import chdtri
 from torch import Tensor
 
 from ..dynamics.moments import MapLaw
@@ -40,7 +40,7 @@ class Variances:
 
 def root_interval(variance: Tensor, error: Tensor, draws: int, level: float = LEVEL) -> Tensor:
     """Limits `[..., 2]` for the root of a variance that, with what obscures it, is chi-squared on `draws` degrees."""
-    factors = variance.new_tensor(draws / chi2.ppf([(1 + level) / 2, (1 - level) / 2], draws) - 1)
+    factors = variance.new_tensor(draws / chdtri(draws, [(1 - level) / 2, (1 + level) / 2]) - 1)
     return (variance[..., None] + (error * (draws / 2) ** 0.5)[..., None] * factors).clamp_min(0).sqrt()
 
 

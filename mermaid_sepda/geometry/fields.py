@@ -6,6 +6,7 @@ use only the operators that both share, and are handed whichever is quicker.
 
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ Field: TypeAlias = Any
 """A tensor or a NumPy array. All the fields and matrices of one call are of one kind."""
 
 SMALL = 12_000  # values
+
+quietly = np.errstate(all="ignore")
+"""Lets NumPy overflow without a warning, as torch does. Solvers try steps that are too long, and then back off."""
 
 
 def is_small(field: Tensor) -> bool:

@@ -146,7 +146,8 @@ def posterior(
         return hessian @ rows
 
     scale = match.energy.sd.expand_as(like).flatten()
-    woodbury = Woodbury(hessian, *[x.to(like) for x in eigenpairs(product, scale, tolerance, generator)])
+    values, vectors = (x.to(like) for x in eigenpairs(product, scale, tolerance, generator))
+    woodbury = Woodbury(hessian, values, vectors)
     if match.options.alpha is None:
         woodbury = woodbury.calibrated()
     elif woodbury.distance_to_mode() > FAR_FROM_MODE:
