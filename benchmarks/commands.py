@@ -18,8 +18,10 @@ NOISE = {"model": {"registration_model": {"noise": {"lattice": "hexagonal", "amp
 COMMANDS = {
     "simulate, 32 images": "simulate template.nrrd --noise noise.json --out few",
     "simulate, 100 images": "simulate template.nrrd --noise noise.json --count 100 --out many",
+    "simulate, 500 images": "simulate template.nrrd --noise noise.json --count 500 --out cohort",
     "estimate, 32 images": "estimate template.nrrd few/images --noise noise.json --out fit",
     "estimate, 100 images": "estimate template.nrrd many/images --noise noise.json --out fit",
+    "estimate, 500 images": "estimate template.nrrd cohort/images --noise noise.json --out fit",
     "register": "register template.nrrd few/images/sample_0000.nii.gz --out match",
     "uncertainty": "uncertainty template.nrrd few/images/sample_0000.nii.gz --out bars",
     "demo": "demo --out demo",

@@ -94,7 +94,11 @@ class Cohort:
         self._levels = Levels.of(self.reference)
         self.align = self._better_alignment() if align == "auto" else align
         start: Alignment = "world" if self.align == "world" else "centre"
-        self.placements = [Placement.between(m.geometry, self.geometry, m.name, start) for m in self._members]
+        placed: dict[Geometry, Placement] = {}
+        for member in self._members:
+            if member.geometry not in placed:
+                placed[member.geometry] = Placement.between(member.geometry, self.geometry, member.name, start)
+        self.placements = [placed[member.geometry] for member in self._members]
         if align in ("rigid", "affine"):
             from .prealignment import prealigned
 

@@ -1,20 +1,21 @@
 """Read images and fields. Every fault in a file becomes an `InputError` that names it."""
 
 import re
-import tempfile
 import warnings
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
 from ..quiet import quiet
-from .finding import PICTURES, dicom_series, suffix_of
+from .finding import NIFTI, PICTURES, dicom_series, suffix_of
+from .header import Header, checked, geometry_of, read_header
+from .nifti import read_nifti
 from .scan import Floats, Geometry, Placement, Scan
-from .screening import check_size, screened
+from .screening import screened
 from .writing import covariance_files
 
 LUMINANCE = np.array([0.2125, 0.7154, 0.0721], np.float32)  # ITK's own weights
@@ -79,21 +80,30 @@ def _read(path: Path) -> tuple[NDArray[np.float32], Geometry, bool]:
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is empty.")
     try:
-        with quiet(), tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
-            from mermaid.fileio import ImageIO
-
-            readable = path if path.is_dir() else screened(path, Path(scratch))
-            colour = _is_colour(_one_series(path)[0] if path.is_dir() else str(readable), path)
-            reader = ImageIO()
-            reader.turn_nan_to_zero_conversion_off()
-            values, header, *_ = reader.read(str(readable), normalize_spacing=False, silent_mode=True)
+        with warnings.catch_warnings(action="ignore"):
+            values, header = (read_nifti if suffix_of(path) in NIFTI and path.is_file() else _read_in_mermaid)(path)
     except (InputError, ImportError, MemoryError):
         raise
     except Exception as error:  # ITK, nibabel, Pillow and zlib each have their own
         raise InputError(f"{path} cannot be read: {_cause(error)}") from error
     if not np.isfinite(values).all():
         raise InputError(f"{path} contains NaN or infinite values.")
-    return values if header["is_vector_image"] else values[None], _geometry(header, path), colour
+    _check_geometry(header.geometry, path)
+    return values, header.geometry, header.colour
+
+
+def _read_in_mermaid(path: Path) -> tuple[NDArray[np.float32], Header]:
+    with quiet(), screened(path) as readable:
+        from mermaid.fileio import ImageIO
+
+        first = _one_series(path)[0] if path.is_dir() else str(readable)
+        header, reader = checked(read_header(first, placed=suffix_of(path) not in PICTURES), path), ImageIO()
+        reader.turn_nan_to_zero_conversion_off()
+        values, found, *_ = reader.read(str(readable), normalize_spacing=False, silent_mode=True)
+    if path.is_dir():  # one slice does not say how far the next one is
+        steps = tuple(map(tuple, (found["space directions"] * found["spacing"]).T))
+        header = replace(header, geometry=geometry_of(found["sizes"][::-1], tuple(found["space origin"]), steps))
+    return values if found["is_vector_image"] else values[None], header
 
 
 def _one_series(folder: Path) -> list[str]:
@@ -103,32 +113,11 @@ def _one_series(folder: Path) -> list[str]:
     return series[0]
 
 
-def _is_colour(file: str, path: Path) -> bool:
-    """Read the header alone, which also refuses an oversized file before it is loaded."""
-    import itk
-
-    header = itk.ImageIOFactory.CreateImageIO(file, itk.CommonEnums.IOFileMode_ReadMode)
-    if not header:
-        raise InputError(f"{path} cannot be read: it is damaged, or not in an image format that ITK knows.")
-    header.SetFileName(file)
-    header.ReadImageInformation()
-    components = header.GetNumberOfComponents()
-    check_size(path, [header.GetDimensions(i) for i in range(header.GetNumberOfDimensions())], components)
-    named = header.GetPixelTypeAsString(header.GetPixelType()).startswith("rgb")
-    return components in (3, 4) and (named or header.GetComponentSize() == 1)
-
-
-def _geometry(header: dict[str, Any], path: Path) -> Geometry:
-    dim = min(header["dimension"], 3)
-    origin, steps = np.zeros(3), np.zeros((3, dim))
-    origin[:dim] = header["space origin"][:dim]
-    steps[:dim] = (header["space directions"] * header["spacing"])[:dim, :dim][:, ::-1]
-    geometry = Geometry(tuple(header["sizes"][-dim:]), origin, steps, placed=suffix_of(path) not in PICTURES)
-    if not (np.isfinite(steps).all() and np.isfinite(origin).all() and geometry.spacing.all()):
+def _check_geometry(geometry: Geometry, path: Path) -> None:
+    if not (np.isfinite(geometry.steps).all() and np.isfinite(geometry.origin).all() and geometry.spacing.all()):
         raise InputError(f"{path} has a header whose spacing or origin is zero or not a number.")
-    if not np.allclose(geometry.directions.T @ geometry.directions, np.eye(len(geometry.shape)), atol=1e-2):
+    if (abs(geometry.directions.T @ geometry.directions - np.eye(len(geometry.shape))) > 1e-2).any():
         raise InputError(f"{path} has a sheared grid. Resample it to a rectangular one.")
-    return geometry
 
 
 def _cause(error: Exception) -> str:

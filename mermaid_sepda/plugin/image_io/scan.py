@@ -35,20 +35,20 @@ class Geometry:
         """For an array that has no header: axis-aligned, with `spacing` in array-axis order."""
         return cls(tuple(shape), np.zeros(3), np.eye(3)[:, len(shape) - 1 :: -1] * spacing)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(n for n in self.size if n > 1)
 
-    @property
+    @cached_property
     def basis(self) -> Floats:
         """`[3, d]`, the steps along the axes of `shape`."""
         return self.steps[:, np.array(self.size) > 1]
 
-    @property
+    @cached_property
     def spacing(self) -> Floats:
         return np.asarray(np.linalg.norm(self.basis, axis=0))
 
-    @property
+    @cached_property
     def directions(self) -> Floats:
         return self.basis / self.spacing
 

@@ -1,6 +1,6 @@
 """Write images and fields with a given geometry, in the conventions of ITK and ANTs."""
 
-import os
+import zlib
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from ...errors import InputError
 from ..quiet import quiet
-from .finding import NIFTI, suffix_of
+from .finding import suffix_of
 from .scan import Geometry, Placement
 
 FORMATS = (".nii.gz", ".nii", ".nrrd", ".mha")
 NIFTI_HEADER_BYTES = 352
+CHUNK_BYTES = 2**22
 
 
 def write_image(path: str | PathLike[str], image: ArrayLike, geometry: Geometry, labels: bool = False) -> None:
@@ -90,26 +91,34 @@ def _write(path: Path, values: NDArray[Any], geometry: Geometry, dtype: str) -> 
         "space origin": geometry.origin[:dim],
         "space directions": np.ascontiguousarray(steps / spacing),
     }
-    with quiet():
-        from mermaid.fileio import ImageIO
+    plain = path.with_name(f".{path.stem}") if path.suffix == ".gz" else path
+    try:
+        with quiet():
+            from mermaid.fileio import ImageIO
 
-        writer = ImageIO()
-        writer.set_default_datatype(dtype)
-        writer.turn_scale_vectors_on_read_and_write_off()
-        try:
-            writer.write(str(path), np.ascontiguousarray(values), header)
-        except RuntimeError as error:
-            raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}.") from error
-    if suffix_of(path) in NIFTI:
-        _confirm(path, NIFTI_HEADER_BYTES + values.size * np.dtype(dtype).itemsize)
-
-
-def _confirm(path: Path, expected: int) -> None:
-    """ITK's NIfTI writer does not report a full disk, so check the length. A gzip file ends on that of its content."""
-    with open(path, "rb") as file:
-        length = file.seek(0, os.SEEK_END)
-        if path.suffix == ".gz":
-            file.seek(max(0, length - 4))
-            length, expected = int.from_bytes(file.read(), "little"), expected % 2**32
-    if length != expected:
+            writer = ImageIO()
+            writer.set_default_datatype(dtype)
+            writer.turn_scale_vectors_on_read_and_write_off()
+            writer.write(str(plain), np.ascontiguousarray(values), header)
+        # ITK's NIfTI writer does not report a full disk.
+        cut = plain.suffix == ".nii" and plain.stat().st_size != NIFTI_HEADER_BYTES + values.size * 4
+        if plain != path and not cut:
+            _compress(plain, path, zlib.Z_RLE if dtype == "float32" else zlib.Z_DEFAULT_STRATEGY)
+    except RuntimeError as error:
+        raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}.") from error
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        if plain != path:
+            plain.unlink(missing_ok=True)
+    if cut:
         raise OSError(f"{path} could not be written in full. Is the disk full?")
+
+
+def _compress(plain: Path, path: Path, strategy: int) -> None:
+    """Most of ITK's time would go to a search for repeats, of which computed floats have none but runs of zeros."""
+    packer = zlib.compressobj(1, wbits=16 + zlib.MAX_WBITS, strategy=strategy)
+    with open(plain, "rb") as source, open(path, "wb") as target:
+        while chunk := source.read(CHUNK_BYTES):
+            target.write(packer.compress(chunk))
+        target.write(packer.flush())
