@@ -4,7 +4,9 @@ import torch
 
 from benchmarks.cases import relative_error
 from mermaid_sepda import GaussianNoise, moments, simulate
+from mermaid_sepda.dynamics.moments import image_moments
 from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.geometry.spline import Spline
 from tests.phantoms import corners, independent_cohort, phantom, swirl
 
 
@@ -64,3 +66,17 @@ def test_gradients_agree_with_finite_differences():
 
     inputs = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (noise.amplitudes, 1.0)]
     assert torch.autograd.gradcheck(score, inputs, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "spacing"), [((70, 60), (1, 1.3)), ((14, 12, 13), 1)])
+def test_moments_without_a_gradient_agree_with_a_fine_rule(shape, spacing):
+    """On a sharp disc over a ramp, for laws from nothing to several voxels wide that also reach past the border."""
+    grid = Grid(shape, spacing)
+    identity = grid.identity(torch.empty(0))
+    image = Spline(100 + identity[0] + (20 * ((identity - 0.4).square().sum(0).sqrt() - 0.25)).sigmoid())
+    shear = torch.eye(grid.dim) + 0.1 * torch.eye(grid.dim).flip(0)
+    law = identity + 0.15 * identity[-1].square(), torch.tensordot(shear, (0.1 * identity[0]).square(), 0)
+    fine = image_moments(image, grid, *law, order=60 if grid.dim == 2 else 20)
+    mean, variance = image_moments(image, grid, *law)
+    assert (mean - fine[0]).abs().max() < 5e-3 and relative_error(variance.numpy(), fine[1].numpy()) < 0.02
+    assert torch.equal(image_moments(image, grid, *law, varied=False)[0], mean)

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..geometry.arrays import Array, as_image, same_kind
 from ..geometry.grid import Grid
@@ -18,12 +16,9 @@ from ..geometry.spline import Spline
 from ..noise.families import Noise, as_noise
 from .flow import Model
 from .inputs import as_momentum, drift_of, positive
+from .quadrature import LEAST_VARIANCE, MAX_ORDER, cholesky, read_moments
 from .response import Response, respond
-
-LEAST_VARIANCE = 1e-4
-"""In voxels squared. Added to every covariance, so that its square root has a derivative at zero noise."""
-MAX_ORDER = {2: 15, 3: 7}
-POINTS_AT_ONCE = 2**20
+from .scale_space import blurred_moments
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ def moments(
     model = Model(grid, kernel or GaussianKernel(), noise, drift, image, positive(time, "time"))
     law = MapLaw(respond(model, len(variances)))
     mean_map, covariance = law.mean_map(variances), law.covariance(variances)
-    mean, variance = image_moments(Spline(image), grid, mean_map, covariance)
+    mean, variance = image_moments(Spline(image), grid, mean_map, covariance, quadrature_order(grid, covariance))
     physical = covariance.movedim((0, 1), (-2, -1)) * grid.scale**2
     return Moments(*[same_kind(x, template) for x in (mean, variance, mean_map, physical)])
 
@@ -85,73 +80,27 @@ class MapLaw:
         """Interpolates the Cholesky factor, which is smoother than the covariance and keeps it positive."""
         floor = LEAST_VARIANCE * min(self.grid.step) ** 2
         root = self.response.band.interpolate(cholesky(covariance, floor * 1e-4))
-        return (root[:, None] * root[None]).sum(2)
-
-
-def cholesky(matrix: Float[Tensor, "d d ..."], floor: float) -> Float[Tensor, "d d ..."]:
-    """The lower factor of `matrix + floor I` at every point, as whole-field operations."""
-    dim = len(matrix)
-    factor = [[torch.zeros_like(matrix[0, 0])] * dim for _ in range(dim)]
-    for i in range(dim):
-        for j in range(i + 1):
-            rest = matrix[i, j] - sum(factor[i][k] * factor[j][k] for k in range(j))
-            factor[i][j] = (rest.clamp_min(0) + floor).sqrt() if i == j else rest / factor[j][j]
-    return torch.stack([torch.stack(row) for row in factor])
+        product = root[:, None, 0] * root[None, :, 0]
+        for k in range(1, len(root)):
+            product[k:, k:].addcmul_(root[k:, None, k], root[None, k:, k])
+        return product
 
 
 def image_moments(
-    template: Spline, grid: Grid, mean_map: Tensor, covariance: Tensor, order: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """The mean and variance of template(x) for Gaussian x, with `order` Gauss-Hermite points along each axis."""
-    in_voxels = grid.to_index(grid.to_index(covariance).transpose(0, 1))
-    root = cholesky(in_voxels, LEAST_VARIANCE)
-    order = order or quadrature_order(grid, covariance)
-    mean, variance = _Quadrature.apply(grid.to_index(mean_map).flatten(1), root.flatten(2), template, order)
-    return mean.view(grid.shape), variance.view(grid.shape)
+    template: Spline, grid: Grid, mean_map: Tensor, covariance: Tensor, order: int | None = None, varied: bool = True
+) -> tuple[Tensor, ...]:
+    """The mean and, if `varied`, the variance of template(x) for Gaussian x.
+
+    With `order` Gauss-Hermite points along each axis they are differentiable in the law. Without, they are not, and
+    come from `blurred_moments`, which is quicker.
+    """
+    steps = covariance.new_tensor(grid.step)
+    law = grid.to_index(mean_map).flatten(1), covariance.flatten(2) / steps.outer(steps)[..., None]
+    found = read_moments(template, *law, order)[: 1 + varied] if order else blurred_moments(template, *law, varied)
+    return tuple(image.view(grid.shape) for image in found)
 
 
 def quadrature_order(grid: Grid, covariance: Tensor) -> int:
     """Enough points that the widest law still meets the template about every other voxel."""
     widest = max(float(covariance[i, i].detach().max().sqrt()) / h for i, h in enumerate(grid.step))
     return min(MAX_ORDER[grid.dim], math.ceil(2 + 3.5 * widest))
-
-
-@lru_cache(16)
-def _rule(order: int, dim: int) -> tuple[Tensor, Tensor]:
-    """Tensor-product Gauss-Hermite points and weights, less corners of no weight."""
-    points, weights = np.polynomial.hermite_e.hermegauss(order)
-    index = np.indices([order] * dim).reshape(dim, -1).T
-    weights = (weights / weights.sum())[index].prod(1)
-    kept = weights > 1e-5
-    return torch.from_numpy(points[index][kept]), torch.from_numpy(weights[kept] / weights[kept].sum())
-
-
-class _Quadrature(torch.autograd.Function):
-    """Sums over the points in chunks and keeps only each voxel's derivatives, so memory does not grow with the rule."""
-
-    @staticmethod
-    def forward(ctx: Any, centre: Tensor, root: Tensor, template: Spline, order: int) -> tuple[Tensor, Tensor]:
-        dim, size = centre.shape
-        points, weights = (x.to(centre) for x in _rule(order, dim))
-        affine = torch.cat([centre[None], root.transpose(0, 1)]).flatten(1)
-        points = torch.nn.functional.pad(points, (1, 0), value=1.0)
-        base = template(centre[None])[0]
-        sums, slopes = centre.new_zeros(2, size), centre.new_zeros(2, dim + 1, dim * size)
-        chunk = max(1, POINTS_AT_ONCE // size)
-        for z, w in zip(points.split(chunk), weights.split(chunk), strict=True):
-            value, gradient = template.value_and_gradient((z @ affine).view(-1, dim, size))
-            value = value - base
-            sums += torch.stack([w @ value, w @ value.square()])
-            if any(ctx.needs_input_grad):
-                slopes[0] += (z.T * w) @ gradient.flatten(1)
-                slopes[1] += (z.T * w) @ (gradient * value[:, None]).flatten(1)
-        of_mean, of_square = slopes.view(2, dim + 1, dim, size)
-        ctx.save_for_backward(of_mean, 2 * (of_square - sums[0] * of_mean))
-        return base + sums[0], (sums[1] - sums[0] ** 2).clamp_min(0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, to_mean: Tensor, to_variance: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        of_mean, of_variance = ctx.saved_tensors
-        total = of_mean * to_mean + of_variance * to_variance
-        return total[0], total[1:].transpose(0, 1), None, None

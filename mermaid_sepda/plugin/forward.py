@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..dynamics.flow import Model
 from ..dynamics.inputs import drift_of, whole
-from ..dynamics.moments import MapLaw, image_moments
+from ..dynamics.moments import MapLaw, image_moments, quadrature_order
 from ..dynamics.pixel_moments import MAX_STEPS, pixel_moments
 from ..dynamics.response import respond
 from ..dynamics.sampler import simulate
@@ -50,11 +50,14 @@ class MapMoments(Forward):
 
     solved: tuple[Tensor, Any, MapLaw] | None = None
 
-    def __call__(self, sources: Tensor, momentum: Tensor, noise: Noise) -> Tensor:
+    def __call__(self, sources: Tensor, momentum: Tensor, noise: Noise, shown: bool = False) -> Tensor:
+        """An image that is only `shown` comes sooner, and has no gradient."""
         variances = noise.table(sources, self.grid.dim).square()
         law = self._law(momentum, noise, len(variances))
         mean_map, covariance = law.mean_map(variances), law.covariance(variances)
-        return torch.stack([image_moments(Spline(image), self.grid, mean_map, covariance)[0] for image in sources])
+        order = None if shown else quadrature_order(self.grid, covariance)
+        means = [image_moments(Spline(x), self.grid, mean_map, covariance, order, varied=False)[0] for x in sources]
+        return torch.stack(means)
 
     def _law(self, momentum: Tensor, noise: Noise, phases: int) -> MapLaw:
         layout = [phases, *(torch.as_tensor(v).tolist() for key, v in vars(noise).items() if key != "amplitudes")]

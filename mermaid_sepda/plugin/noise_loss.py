@@ -28,8 +28,7 @@ class NoiseLoss(RegistrationImageLoss):
         self, I0_source: Tensor, variables_from_forward_model: Any, variables_from_optimizer: Any = None
     ) -> Tensor:
         model: NoiseNet = variables_from_forward_model["model"]
-        norm: Tensor = (model.smoother.apply_smooth(model.m) * model.m).sum()
-        return norm * float(self.spacing_model.prod() * self.reg_factor)
+        return model.momentum_norm() * float(self.spacing_model.prod() * self.reg_factor)
 
     def get_energy(
         self,

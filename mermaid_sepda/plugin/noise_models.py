@@ -13,7 +13,7 @@ from .noise_loss import NoiseLoss as NoiseLoss
 from .noise_net import NoiseNet
 from .objectives import CohortLikelihood, Similarity
 
-VISIBLE_CHANGE, NEGLIGIBLE_CHANGE = 0.1, 1e-3
+VISIBLE_CHANGE, NEGLIGIBLE_CHANGE = 0.1, 5e-3
 """By these shares the amplitudes may differ from those of the image shown: during a run, and at its end."""
 
 
@@ -47,9 +47,11 @@ class MomentNet(NoiseNet):
     def _picture(self, sources: Tensor) -> Tensor:
         """Coarse scales show the mean at full resolution, so that the law of the map is solved for only once."""
         if self.template is None:
-            return self.draw(sources)
+            return self.draw(sources, shown=True)
         start = self.start
-        return rescaled(start.forward(start.template[None], start.momentum, self.current_noise()), self.grid.shape)
+        assert isinstance(start.forward, MapMoments)
+        image = start.forward(start.template[None], start.momentum, self.current_noise(), shown=True)
+        return rescaled(image, self.grid.shape)
 
 
 class MomentImageNet(NoiseNet):

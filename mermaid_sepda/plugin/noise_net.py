@@ -51,6 +51,7 @@ class NoiseNet(RegistrationNet):
         self.template: Tensor | None = None
         """Stands in for the source during a run: smoothed as the target is on coarse scales, or estimated."""
         self.given: dict[str, Any] = {}
+        self._norm: tuple[Tensor, Tensor] | None = None
         self._shared_states = {"noise", "noise_unit"}
         self.create_registration_parameters()
 
@@ -87,13 +88,13 @@ class NoiseNet(RegistrationNet):
     def forward(self, I: Tensor, variables_from_optimizer: Any = None) -> Tensor:  # noqa: E741
         return self.draw(I if variables_from_optimizer is None or self.template is None else self.template.expand_as(I))
 
-    def draw(self, sources: Tensor) -> Tensor:
-        """The model's images for `sources` `[n, channels, *grid]`."""
+    def draw(self, sources: Tensor, **options: Any) -> Tensor:
+        """The model's images for `sources` `[n, channels, *grid]`. `options` go to the forward model."""
         if sources.shape[2:] != self.grid.shape:
             raise InputError(f"The source has shape {tuple(sources.shape)}, but the model is for {self.grid.shape}.")
         images = as_tensor(sources, "The source image", self.m).flatten(0, 1)
         distinct = images[:1] if all(torch.equal(image, images[0]) for image in images[1:]) else images
-        result = self.solver(distinct, self.momentum, self.layout.with_amplitudes(self.amplitudes))
+        result = self.solver(distinct, self.momentum, self.layout.with_amplitudes(self.amplitudes), **options)
         return self._arranged(result, sources)
 
     def _arranged(self, images: Tensor, sources: Tensor) -> Tensor:
@@ -177,8 +178,19 @@ class NoiseNet(RegistrationNet):
     def is_far_from(self, known: Mapping[str, Tensor]) -> bool:
         """Whether the parameters are too far from `known` ones for a step between them to be worth solving for."""
         reach = 3 * (known["noise"] * self.noise_unit).abs().max() + min(self.grid.step)
-        moved = self.smoother.apply_smooth(self.m - known.get("m", self.m)).abs().max() / self.grid.scale
+        step = self.m - known.get("m", self.m)
+        moved = self.smoother.apply_smooth(step).abs().max() / self.grid.scale if step.any() else 0
         return bool(self.amplitudes.abs().max() > reach or moved > LONGEST_STEP)
+
+    def momentum_norm(self) -> Tensor:
+        """The sum of m K m over the voxels. Where no gradient needs it, it is kept for as long as `m` stands still."""
+        traced = self.m.requires_grad and not isinstance(self.objective, CohortLikelihood)
+        if not traced and self._norm is not None and torch.equal(self._norm[0], self.m):
+            return self._norm[1]
+        m = self.m if traced else self.m.detach().clone()
+        norm: Tensor = (self.smoother.apply_smooth(m) * m).sum()
+        self._norm = None if traced else (m, norm.detach())
+        return norm
 
     def share_momentum(self) -> None:
         """In batches, the one drift belongs to all images too."""

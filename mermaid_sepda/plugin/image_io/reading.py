@@ -48,8 +48,7 @@ def read_vectors(path: str | PathLike[str], geometry: Geometry) -> NDArray[np.fl
     if colour or not len(own.shape) <= len(values) <= 3 or values[0].size != np.prod(own.size):
         raise InputError(f"{path} is not a vector field: it needs {len(own.size)} values in each voxel.")
     _require_grid(own, geometry, path)
-    field = np.tensordot(geometry.directions[: len(values)].T, values.reshape(-1, *own.shape), 1)
-    return field.astype(np.float32)
+    return np.tensordot(geometry.directions[: len(values)].T.astype(np.float32), values.reshape(-1, *own.shape), 1)
 
 
 def read_map(path: str | PathLike[str], geometry: Geometry) -> Floats:
