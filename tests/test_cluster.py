@@ -76,11 +76,28 @@ def test_a_worker_killed_midway_changes_nothing(home, client, tmp_path):
     np.testing.assert_allclose(there.maps, here.maps, atol=1e-6)
     np.testing.assert_allclose(there.images, here.images, atol=1e-3)
 
-    clients = None, Killing(client, 3, tmp_path / "fitting")
+    clients = None, Killing(scheduler_option._Cluster(client), 3, tmp_path / "fitting")
     alone, shared = (sepda.estimate(template, here.images[:40], noise, client=client) for client in clients)
     assert shared.noise.amplitudes == pytest.approx(alone.noise.amplitudes, rel=1e-4)
     killed = {int((tmp_path / name).read_text()) for name in ("drawing", "fitting")}
     assert len(killed) == 2 and not killed & {os.getpid(), *client.run(os.getpid).values()}
+
+
+def test_what_tasks_share_is_not_sent_with_each(client):
+    sent = []
+
+    class Shared:
+        def __reduce__(self):
+            sent.append(self)
+            return int, (10,)
+
+    def times_sent(tasks):
+        cluster, shared = scheduler_option._Cluster(client), Shared()
+        futures = [cluster.submit(max, shared, i) for i in range(tasks)]
+        assert client.gather(futures) == [max(10, i) for i in range(tasks)]
+        return sent.count(shared)
+
+    assert times_sent(20) == times_sent(2)
 
 
 def test_a_scheduler_that_is_not_there_is_named(home, tmp_path, monkeypatch):

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,30 @@ from ..parallel import Client
 CONNECT_SECONDS = 20
 
 
-@dataclass(frozen=True)
 class _Cluster:
-    client: Any
+    """Sends the function and its first argument ahead once they recur, since they hold what all batches share.
+
+    They go as tasks of their own. Unlike scattered data, those are computed again when a worker dies.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self._last: dict[int, tuple[Any, Any]] = {}
 
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        leading = [self._shared(place, value) for place, value in enumerate((function, *args[:1]))]
+        return self._send(operator.call, *leading, *args[1:])
+
+    def _shared(self, place: int, value: Any) -> Any:
+        last, future = self._last.get(place, (None, None))
+        future = (future or self._send(operator.itemgetter(0), [value])) if value is last else None
+        self._last[place] = value, future
+        return future or value
+
+    def _send(self, *task: Any) -> Any:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")  # unlike scattered data, it outlives a worker
-            return self.client.submit(function, *args, pure=False)  # no task repeats, so none is worth hashing
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self.client.submit(*task, pure=False)  # no task repeats, so none is worth hashing
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from .cluster import connected
 from .console import finish, progress
 from .options import SettingsFile, described, on_device, read_labels
 
-BATCH_VOXELS = 2**24
+BATCH_VOXELS = 2**25  # each batch pays for setting the sampler up
 CLUSTER_BATCH_VOXELS = 2**27
 CHECKPOINT_SECONDS = 0.5  # and this much again for each million voxels, since larger sums take longer to save
 
@@ -80,13 +80,14 @@ def run(
                 if regions is not None:
                     moved = plain(nearest(regions, grid.to_index(map)))
                     write_image(folder.image(f"labels/{names[i]}"), moved, geometry, labels=True)
-                shift = plain(map - identity)
+                shift = plain(map.sub_(identity))
                 shifts += shift
-                squares += np.square(shift).sum(0)
+                squares += np.einsum("i...,i...->...", shift, shift)
                 if monotonic() - saved >= CHECKPOINT_SECONDS * (1 + image.numel() / 1e6):
                     save_arrays(checkpoint, [i + 1, shifts, squares])
                     saved = monotonic()
                 report((i + 1 - start) / (count - start))
+            del drawn, sample, map, shift  # or two batches would be in memory at once
 
     shown = {"template": scan.data} | {name: read_image(folder.image(f"images/{name}")).data for name in names[:2]}
     figure = plot_maps(shown, geometry, "intensity", colours="gray")

@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .repairs import _wraps
+from .seams import wraps
 
 NOISE_MODELS = {
     "sepda_moment": ("MomentNet", "stochastic EPDiff: fits noise fields to a cohort, or to its mean image"),
@@ -22,7 +22,7 @@ def install() -> None:
     """Makes every `AvailableModels` list our models. Their code is loaded when the first one is made."""
     from mermaid.model_factory import AvailableModels
 
-    @_wraps(AvailableModels, "__init__")
+    @wraps(AvailableModels, "__init__")
     def _(original: Any, self: Any) -> None:
         original(self)
         for name, (home, network, loss, uses_map, description) in MODELS.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InputError
 from .factory import MODELS
-from .repairs import _wraps
+from .seams import wraps
 from .sections import ROOT
 
 
@@ -33,12 +33,12 @@ def adapt(module: Any) -> None:
     pair = module.RegisterImagePair
     signature = inspect.signature(pair.register_images)
 
-    @_wraps(pair, "set_model_parameters")
+    @wraps(pair, "set_model_parameters")
     def _(original: Any, self: Any, parameters: Any) -> None:
         original(self, parameters)
         self.delayed_model_parameters = parameters
 
-    @_wraps(pair, "register_images")
+    @wraps(pair, "register_images")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         call = signature.bind(self, *args, **kwargs)
         if isinstance(call.arguments.get("params"), os.PathLike):

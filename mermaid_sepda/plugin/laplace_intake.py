@@ -24,6 +24,7 @@ from ..uncertainty.pair import Pair
 from ..uncertainty.prior import Modes
 from ..uncertainty.registration import Registration, register
 from .quiet import quiet
+from .seams import innermost
 from .smoothers import create_smoother, kernel_of
 
 MODELS = (
@@ -99,11 +100,7 @@ def initial_affine(initial_map: Tensor, grid: Grid) -> Tensor:
 
 def _finished(pair: Any) -> Any:
     """The single-scale optimizer that ran last."""
-    holder = pair
-    for name in ("opt", "optimizer", "ssOpt"):
-        inner = getattr(holder, name, None)
-        if inner is not None and not isinstance(inner, type):
-            holder = inner
+    holder = innermost(pair)
     if getattr(holder, "rec_energy", None) is None:
         raise InputError(
             f"posterior takes the result of register or a finished mermaid registration, not {pair!r:.60}."

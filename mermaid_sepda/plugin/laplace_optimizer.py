@@ -6,23 +6,18 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from .repairs import _wraps
+from .seams import at_full_resolution, make_ready, model_name, wraps
 
 NAME = "epdiff_laplace"
 
 
 def _is_ours(optimizer: Any) -> bool:
-    named = optimizer.params.ext.get("model", {}).get("registration_model", {}).get("type")
-    return bool((getattr(optimizer, "model_name", None) or named) == NAME)
+    return model_name(optimizer) == NAME
 
 
 def _solve(optimizer: Any) -> None:
     """Leaves the optimizer as one of its own runs would: with maps, energies and a history."""
-    optimizer._set_all_still_missing_parameters()
-    if optimizer.delayed_model_parameters_still_to_be_set:
-        optimizer.set_model_parameters(optimizer.delayed_model_parameters)
-    if optimizer.delayed_model_state_dict_still_to_be_set:
-        optimizer.set_model_state_dict(optimizer.delayed_model_state_dict)
+    make_ready(optimizer)
     model, source, target = optimizer.model, optimizer.ISource, optimizer.ITarget
     model.solve(source, target, optimizer.map0_external)
     with torch.no_grad():
@@ -44,19 +39,18 @@ def _solve(optimizer: Any) -> None:
 def adapt(module: Any) -> None:
     single = module.SingleScaleRegistrationOptimizer
 
-    @_wraps(single, "set_model")
+    @wraps(single, "set_model")
     def _(original: Any, self: Any, modelName: str) -> None:
         if modelName == NAME:  # The model has a coarse grid of its own, and always gives a map.
-            self.useMap, self.mapLowResFactor, self.compute_similarity_measure_at_low_res = True, None, False
-            self.mf.sz_sim = self.mf.sz_model = self.sz
-            self.mf.spacing_sim = self.mf.spacing_model = self.spacing
+            self.useMap = True
+            at_full_resolution(self)
         original(self, modelName)
 
-    @_wraps(single, "optimize")
+    @wraps(single, "optimize")
     def _(original: Any, self: Any) -> None:
         (_solve if _is_ours(self) else original)(self)
 
-    @_wraps(module.MultiScaleRegistrationOptimizer, "_set_all_still_missing_parameters")
+    @wraps(module.MultiScaleRegistrationOptimizer, "_set_all_still_missing_parameters")
     def _(original: Any, self: Any) -> None:
         original(self)
         if _is_ours(self):  # The solver goes from coarse to fine by itself, so only the finest scale is run.
@@ -68,4 +62,4 @@ def adapt(module: Any) -> None:
         original(self)
 
     for outer in (module.SingleScaleBatchRegistrationOptimizer, module.SingleScaleConsensusRegistrationOptimizer):
-        _wraps(outer, "optimize")(refuse)
+        wraps(outer, "optimize")(refuse)

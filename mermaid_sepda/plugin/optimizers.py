@@ -15,16 +15,14 @@ from torch import Tensor
 
 from ..errors import ConvergenceError
 from .factory import NOISE_MODELS
-from .repairs import _wraps
+from .seams import at_full_resolution, make_ready, model_name, wraps
 
 _OUTER: ContextVar[Any] = ContextVar("outer_optimizer", default=None)
 """The multi-scale, batch or consensus optimizer that is running."""
 
 
 def _is_ours(optimizer: Any) -> bool:
-    named = optimizer.params.ext.get("model", {}).get("registration_model", {}).get("type")
-    name = getattr(optimizer, "model_name", None) or named
-    return isinstance(name, str) and name in NOISE_MODELS
+    return model_name(optimizer) in NOISE_MODELS
 
 
 class Descent:
@@ -103,25 +101,20 @@ def _prepare(inner: Any, outer: Any) -> None:
 def _adapt_single_scale(module: Any) -> None:
     single = module.SingleScaleRegistrationOptimizer
 
-    @_wraps(single, "set_model")
+    @wraps(single, "set_model")
     def _(original: Any, self: Any, modelName: str) -> None:
         if modelName in NOISE_MODELS:
             _use_images(self)
-            self.mf.sz_sim = self.mf.sz_model = self.sz
-            self.mf.spacing_sim = self.mf.spacing_model = self.spacing
+            at_full_resolution(self)
         original(self, modelName)
 
-    @_wraps(single, "optimize")
+    @wraps(single, "optimize")
     def _(original: Any, self: Any) -> None:
         if not _is_ours(self):
             original(self)
             return
         self.sepda_finished, outer = False, _OUTER.get() or self
-        self._set_all_still_missing_parameters()
-        if self.delayed_model_parameters_still_to_be_set:
-            self.set_model_parameters(self.delayed_model_parameters)
-        if self.delayed_model_state_dict_still_to_be_set:
-            self.set_model_state_dict(self.delayed_model_state_dict)
+        make_ready(self)
         _prepare(self, outer)
         is_coarse = hasattr(outer, "scaleFactors") and self.n_scale != outer.scaleFactors[0]
         if is_coarse and self.model.settings.estimation.warm_start:
@@ -132,7 +125,7 @@ def _adapt_single_scale(module: Any) -> None:
         self.model.conclude()
         self.sepda_finished = True
 
-    @_wraps(single, "set_model_state_dict")
+    @wraps(single, "set_model_state_dict")
     def _(original: Any, self: Any, sd: Any) -> None:
         if self.optimizer_has_been_initialized and _is_ours(self):
             self.model.set_registration_parameters(sd, self.sz, self.spacing)
@@ -177,7 +170,7 @@ def adapt(module: Any) -> None:
         return inner
 
     for outer in (multi_scale, batch, consensus):
-        _wraps(outer, "optimize")(optimize)
-        _wraps(outer, "set_model_parameters")(set_model_parameters)
+        wraps(outer, "optimize")(optimize)
+        wraps(outer, "set_model_parameters")(set_model_parameters)
     for outer in (batch, consensus):
-        _wraps(outer, "_create_single_scale_optimizer")(create_for_batch)
+        wraps(outer, "_create_single_scale_optimizer")(create_for_batch)

@@ -4,15 +4,15 @@ Each repair rebinds names inside one of mermaid's modules. torch, NumPy and ITK 
 """
 
 import ast
-import functools
 import inspect
 import warnings
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+
+from .seams import wraps
 
 # mermaid's checkpoints hold sizes and spacings as NumPy arrays and scalars, which torch's safe unpickler must be told.
 _NUMPY_PICKLES: list[Any] = [
@@ -34,16 +34,6 @@ class _Overlay:
         return getattr(self._original, name)
 
 
-def _wraps(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by the decorated function, which receives the original as its first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-
-    return replace
-
-
 def _plateau_scheduler(*args: Any, verbose: bool = False, **kwargs: Any) -> object:
     return torch.optim.lr_scheduler.ReduceLROnPlateau(*args, **kwargs)
 
@@ -62,7 +52,7 @@ def _multiscale_optimizer(module: Any) -> None:
     for name in ("_set_state_to_zero", "_add_scaled_difference_to_state", "_copy_state"):
         setattr(consensus, name, torch.no_grad()(getattr(consensus, name)))
 
-    @_wraps(consensus, "_optimize_with_multiple_batches")
+    @wraps(consensus, "_optimize_with_multiple_batches")
     def _(original: Any, self: Any, resume_from_iter: int | None = None) -> None:
         self.iter_offset = 0 if resume_from_iter is None else resume_from_iter + 1  # the result getters need it
         original(self, resume_from_iter)
@@ -82,7 +72,7 @@ def _utils(module: Any) -> None:
 
     module.remove_infs_from_variable = remove_infs_from_variable
 
-    @_wraps(module, "get_scalar")
+    @wraps(module, "get_scalar")
     def _(original: Any, v: Any) -> Any:
         return float(v.item()) if isinstance(v, np.ndarray | np.generic) and v.size == 1 else original(v)
 
@@ -90,7 +80,7 @@ def _utils(module: Any) -> None:
 def _custom_optimizers(module: Any) -> None:
     """At a vanishing gradient `lbfgs_ls` returns a 0-D loss, which its caller indexes."""
 
-    @_wraps(module.LBFGS_LS, "step")
+    @wraps(module.LBFGS_LS, "step")
     def _(original: Any, self: Any, closure: Any) -> torch.Tensor:
         return torch.atleast_1d(original(self, closure))
 
@@ -98,7 +88,7 @@ def _custom_optimizers(module: Any) -> None:
 def _smoother_factory(module: Any) -> None:
     """`gaussianSpatial` convolves float32 fields with a float64 kernel."""
 
-    @_wraps(module.GaussianSpatialSmoother, "_filter_input_with_padding")
+    @wraps(module.GaussianSpatialSmoother, "_filter_input_with_padding")
     def _(original: Any, self: Any, field: torch.Tensor, out: Any = None) -> torch.Tensor:
         self.filter = torch.from_numpy(self.smoothingKernel).to(field)
         return original(self, field, out)
@@ -108,11 +98,11 @@ def _fourier_extensions(module: Any) -> None:
     """The adaptive smoothers still call the FFT as torch 1.6 had it; the fixed smoothers' convolution is the same."""
     module.FourierGaussianConvolution._compute_convolution = staticmethod(module.fourier_convolution)
 
-    @_wraps(module, "fourier_single_gaussian_convolution")
+    @wraps(module, "fourier_single_gaussian_convolution")
     def _(original: Any, field: torch.Tensor, filters: Any, sigma: torch.Tensor, *args: Any) -> Any:
         return original(field, filters, sigma.reshape(1), *args)  # it is iterated over
 
-    @_wraps(module.FourierMultiGaussianConvolution, "freeze_weight")
+    @wraps(module.FourierMultiGaussianConvolution, "freeze_weight")
     def _(original: Any, self: Any, weight: torch.Tensor) -> Any:
         self.weights = weight  # it is read before it is set
         return original(self, weight)
@@ -136,7 +126,7 @@ def _fileio(module: Any) -> None:
     module.itk = _Overlay(itk, imread=imread)
     module.np = _Overlay(np, lib=_Overlay(np.lib, pad=np.pad))
 
-    @_wraps(module.ImageIO, "_convert_itk_image_to_numpy")
+    @wraps(module.ImageIO, "_convert_itk_image_to_numpy")
     def _(original: Any, self: Any, image: Any) -> Any:
         array, header = original(self, image)
         return np.asarray(array), header

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..noise.families import Noise
 from .factory import NOISE_MODELS
+from .seams import innermost
 
 if TYPE_CHECKING:
     from ..estimation.fit import Fit
@@ -25,11 +26,7 @@ def noise_fit(pair: Any) -> "Fit":
 
 
 def _model(pair: Any) -> "NoiseNet":
-    holder = pair
-    for name in ("opt", "optimizer", "ssOpt"):
-        inner = getattr(holder, name, None)
-        if inner is not None and not isinstance(inner, type):  # an optimizer's own `optimizer` is a torch class
-            holder = inner
+    holder = innermost(pair)
     if not getattr(holder, "sepda_finished", False):
         raise InputError(f"This is not a finished mermaid registration with one of {', '.join(NOISE_MODELS)}.")
     model: NoiseNet = holder.model

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
 from matplotlib.figure import Figure, FigureBase
-from numpy.typing import NDArray
 from scipy.special import chdtri
 
-from ..geometry.arrays import Array
 from ..uncertainty.posterior import Posterior
+from .figures import PLANES
+from .record import plain
 
 ACROSS = 22  # ellipses along the longest side
 
@@ -21,7 +20,7 @@ def plot_spectrum(posteriors: Posterior | Sequence[Posterior], ax: Axes | None =
     """One curve for each posterior, labelled by its alpha. Above 1 the images say more than the prior."""
     ax = ax or Figure((5.5, 4), layout="constrained").subplots()
     for post in [posteriors] if isinstance(posteriors, Posterior) else posteriors:
-        values = _plain(post.eigenvalues)
+        values = plain(post.eigenvalues)
         ax.semilogy(
             np.arange(1, len(values) + 1), values, label=f"\N{GREEK SMALL LETTER ALPHA} = {post.match.alpha:.3g}"
         )
@@ -36,8 +35,8 @@ def plot_ellipses(post: Posterior, ax: Axes | None = None, level: float = 0.95) 
 
     A volume is shown in its three middle planes, or in the first of them on a given `ax`, with in-plane ellipses.
     """
-    grid, target, covariance = post.grid, _plain(post.match.target), _plain(post.covariance)
-    planes = [(0, 1)] if grid.dim == 2 else [(1, 2), (0, 2), (0, 1)][: 1 if ax else 3]
+    grid, target, covariance = post.grid, plain(post.match.target), plain(post.covariance)
+    planes = PLANES[grid.dim][: 1 if ax else 3]
     axes = (
         [ax]
         if ax
@@ -46,7 +45,7 @@ def plot_ellipses(post: Posterior, ax: Axes | None = None, level: float = 0.95) 
     pitch = grid.scale / ACROSS
     strides = [max(1, round(pitch / h)) for h in grid.spacing]
     reach = math.sqrt(chdtri(2, 1 - level))
-    informed = np.quantile(_plain(post.sd), 0.1)  # Sizes are set where the images say something.
+    informed = np.quantile(plain(post.sd), 0.1)  # Sizes are set where the images say something.
     zoom = float(f"{0.22 * pitch / (reach * informed):.1g}")
     for panel, (a, b) in zip(axes, planes, strict=True):
         cut = tuple(slice(None) if i in (a, b) else n // 2 for i, n in enumerate(grid.shape))
@@ -81,7 +80,3 @@ def plot_ellipses(post: Posterior, ax: Axes | None = None, level: float = 0.95) 
         f"{level:.0%} ellipses at {zoom:g} times their size ({times}: too large to draw)", fontsize=10
     )
     return axes[0].figure
-
-
-def _plain(array: Array) -> NDArray[np.float64]:
-    return np.asarray(torch.as_tensor(array).detach().cpu().numpy())
