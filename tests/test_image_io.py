@@ -198,11 +198,66 @@ def test_a_dicom_folder_is_one_volume(tmp_path):
     assert (scan.data == volume).all() and scan.geometry.spacing == pytest.approx([3, 1, 1])
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
 def test_integer_types_that_itk_lacks(tmp_path, dtype):
     labels = np.arange(120, dtype=dtype).reshape(4, 5, 6)
     nibabel.Nifti1Image(labels, np.eye(4), dtype=dtype).to_filename(tmp_path / "labels.nii")
     assert (io.read_image(tmp_path / "labels.nii").data == labels.T).all()
+
+
+@pytest.mark.parametrize("kind", ["Nifti1Image", "Nifti1Pair", "AnalyzeImage"])
+@pytest.mark.parametrize(("qform", "sform"), [(0, 0), (1, 0), (0, 2), (1, 1), (1, 2)])
+def test_nifti_is_read_as_itk_reads_it(tmp_path, kind, qform, sform):
+    import itk
+
+    path, values = (
+        tmp_path / ("a.nii" if kind == "Nifti1Image" else "a.hdr"),
+        np.random.default_rng(0).random((4, 5, 6)),
+    )
+    image = getattr(nibabel, kind)(values, np.diag([1, 2, 3, 1]))
+    image.set_data_dtype("float32")
+    if kind != "AnalyzeImage":
+        image.set_data_dtype("int16")  # with a slope and an intercept
+        image.set_qform(nibabel.affines.from_matvec(np.diag([1, 2, 3]), [7, 8, 9]), qform)
+        image.set_sform(nibabel.affines.from_matvec(TURN * [1, 2, 3], [-4, 5, 6]), sform)
+    image.to_filename(path)
+    ours, theirs = io.read_image(path), itk.imread(path)
+    assert (ours.data == np.asarray(theirs)).all()
+    assert positions(ours.geometry)[3, 2, 1] == pytest.approx(list(theirs.TransformIndexToPhysicalPoint([1, 2, 3])))
+
+
+@pytest.mark.parametrize("sides", [(4, 5, 1, 1, 2), (4, 5, 6, 1, 3)])
+def test_the_intent_of_a_nifti_field_counts(tmp_path, sides):
+    path, dim = tmp_path / "field.nii", sides[-1]
+    field = nibabel.Nifti1Image(np.ones(sides, "float32"), np.diag([*LPS, 1.0]))
+    for intent, expected in ((1007, np.ones(dim)), (1006, LPS[:dim])):
+        field.header["intent_code"] = intent
+        field.to_filename(path)
+        found = io.read_vectors(path, io.Geometry.of(sides[:dim][::-1]))
+        assert (expected[::-1] == found.T).all()
+    for intent in (0, 1005):
+        field.header["intent_code"] = intent
+        field.to_filename(path)
+        with pytest.raises(InputError, match=r"field\.nii has"):
+            io.read_image(path)
+
+
+def test_nifti_data_start_after_the_header_whatever_it_says(tmp_path):
+    path = saved(tmp_path / "a.nii", io.Geometry.of((22, 24, 20)))
+    expected, content = io.read_image(path).data, path.read_bytes()
+    path.write_bytes(content[:108] + bytes(4) + content[112:])  # vox_offset
+    assert (io.read_image(path).data == expected).all()
+    path.write_bytes(b"no image " * 100)
+    with pytest.raises(InputError, match=r"a\.nii .*no NIfTI header"):
+        io.read_image(path)
+
+
+def test_a_compressed_write_leaves_one_file_and_names_it_on_failure(tmp_path):
+    geometry = io.Geometry.of((22, 24))
+    path = saved(tmp_path / "a.nii.gz", geometry)
+    assert list(tmp_path.iterdir()) == [path]
+    with pytest.raises(OSError, match=r"missing/a\.nii\.gz"):
+        saved(tmp_path / "missing/a.nii.gz", geometry)
 
 
 @pytest.mark.parametrize("suffix", [*io.writing.FORMATS, ".png", ".jpg", ".tif"])

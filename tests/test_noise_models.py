@@ -135,9 +135,16 @@ def test_the_named_similarity_measure_is_the_one_matched(measure):
 
     pair = c.run(params, target)
     named = SimilarityMeasureFactory(c.spacing).create_similarity_measure(params["model"]["registration_model"])
-    value = named.compute_similarity_multiNC(pair.get_warped_image(), torch.from_numpy(target)[None])
+    value = named.compute_similarity_multiNC(pair.get_warped_image().double(), torch.from_numpy(target)[None].double())
     assert pair.get_energy()[1] == pytest.approx(value.item(), rel=1e-3, abs=1e-4)
     assert (c.error(pair) < 0.01) == (measure != "ssd")
+
+
+def test_a_local_correlation_is_not_lost_in_rounding():
+    c = case()
+    target = target_for("sepda_moment", c) * 1.2 + 0.1
+    for gain in np.float32(1 + 2e-7 * np.arange(1, 8)):
+        assert c.error(c.run(c.settings("sepda_moment", similarity_measure={"type": "lncc"}), gain * target)) < 0.003
 
 
 def test_spacing_need_not_be_normalised():

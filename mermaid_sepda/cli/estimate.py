@@ -102,7 +102,8 @@ def _template(path: Path) -> Scan:
 def _subjects(images: list[Path], others: Sequence[Path | None]) -> list[Path]:
     """Each image once, and without the template and the mask, which often lie in the same folder."""
     files = {file.resolve(): file for file in find_images(images)}
-    return [file for real, file in files.items() if real not in [other.resolve() for other in others if other]]
+    excluded = {other.resolve() for other in others if other}
+    return [file for real, file in files.items() if real not in excluded]
 
 
 def _preparation(cohort: Cohort) -> str:

@@ -19,7 +19,7 @@ class NoiseLoss(RegistrationImageLoss):
     def similarity(self, image: Tensor, target: Tensor) -> Tensor:
         """The measure that the settings name, between two single images."""
         # One less a correlation keeps few digits in float32, and the noise shows in the last of them.
-        is_correlation = self.params.ext.get("similarity_measure", {}).get("type", "").startswith("ncc")
+        is_correlation = self.params.ext.get("similarity_measure", {}).get("type", "").startswith(("ncc", "lncc"))
         shape, dtype = (1, 1, *map(int, self.sz_sim[2:])), torch.float64 if is_correlation else image.dtype
         value: Tensor = self.compute_similarity_energy(*(x.to(dtype).reshape(shape) for x in (image, target)))
         return value.to(image).reshape(())

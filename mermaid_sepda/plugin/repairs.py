@@ -94,6 +94,15 @@ def _smoother_factory(module: Any) -> None:
         return original(self, field, out)
 
 
+def _similarity_measure_factory(module: Any) -> None:
+    """`lncc` sums its windows with a float32 filter, which refuses the float64 images of the noise models."""
+
+    def following(convolve: Any) -> Any:
+        return lambda image, window, *args, **kwargs: convolve(image, window.to(image), *args, **kwargs)
+
+    module.F = _Overlay(module.F, **{name: following(getattr(module.F, name)) for name in ("conv2d", "conv3d")})
+
+
 def _fourier_extensions(module: Any) -> None:
     """The adaptive smoothers still call the FFT as torch 1.6 had it; the fixed smoothers' convolution is the same."""
     module.FourierGaussianConvolution._compute_convolution = staticmethod(module.fourier_convolution)
@@ -165,6 +174,7 @@ _REPAIRS = {
     "mermaid.model_evaluation": _model_evaluation,
     "mermaid.multiscale_optimizer": _multiscale_optimizer,
     "mermaid.optimizer_data_loaders": _optimizer_data_loaders,
+    "mermaid.similarity_measure_factory": _similarity_measure_factory,
     "mermaid.simple_interface": _simple_interface,
     "mermaid.smoother_factory": _smoother_factory,
     "mermaid.utils": _utils,

@@ -41,7 +41,8 @@ class Levels:
         heights = scan.data[scan.data > floor] - floor
         contrast = heights.mean(dtype=np.float64)
         for _ in range(6):  # towards the mean of what exceeds half that mean, which no amount of background changes
-            contrast = heights[heights > contrast / 2].mean(dtype=np.float64)
+            heights = heights[heights > np.float32(contrast / 2)]
+            contrast = heights.mean(dtype=np.float64)
         return cls(floor, float(contrast))
 
     def near(self, other: "Levels") -> bool:

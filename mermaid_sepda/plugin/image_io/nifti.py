@@ -55,7 +55,7 @@ def _stored_header(block: bytes, paired: bool) -> Any:
     if not (kind.may_contain_header(block) or (paired and AnalyzeHeader.may_contain_header(block))):
         raise ValueError("it has no NIfTI header")
     stored = kind(block[: kind.sizeof_hdr], check=False)
-    if int(stored["datatype"]) not in data_type_codes.value_set():
+    if int(stored["datatype"]) not in data_type_codes:
         raise ValueError("its data type is unknown")
     return stored
 

@@ -91,7 +91,7 @@ def _write(path: Path, values: NDArray[Any], geometry: Geometry, dtype: str) -> 
         "space origin": geometry.origin[:dim],
         "space directions": np.ascontiguousarray(steps / spacing),
     }
-    plain = path.with_name(f".{path.stem}") if path.suffix == ".gz" else path
+    plain = path.with_name(f".plain.{path.stem}") if path.suffix == ".gz" else path
     try:
         with quiet():
             from mermaid.fileio import ImageIO
