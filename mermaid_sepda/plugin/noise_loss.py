@@ -19,7 +19,7 @@ class NoiseLoss(RegistrationImageLoss):
     def similarity(self, image: Tensor, target: Tensor) -> Tensor:
         """The measure that the settings name, between two single images."""
         # One less a correlation keeps few digits in float32, and the noise shows in the last of them.
-        is_correlation = self.params.ext.get("similarity_measure", {}).get("type", "").startswith("ncc")
+        is_correlation = self.params.ext.get("similarity_measure", {}).get("type", "").startswith(("ncc", "lncc"))
         shape, dtype = (1, 1, *map(int, self.sz_sim[2:])), torch.float64 if is_correlation else image.dtype
         value: Tensor = self.compute_similarity_energy(*(x.to(dtype).reshape(shape) for x in (image, target)))
         return value.to(image).reshape(())
@@ -28,8 +28,7 @@ class NoiseLoss(RegistrationImageLoss):
         self, I0_source: Tensor, variables_from_forward_model: Any, variables_from_optimizer: Any = None
     ) -> Tensor:
         model: NoiseNet = variables_from_forward_model["model"]
-        norm: Tensor = (model.smoother.apply_smooth(model.m) * model.m).sum()
-        return norm * float(self.spacing_model.prod() * self.reg_factor)
+        return model.momentum_norm() * float(self.spacing_model.prod() * self.reg_factor)
 
     def get_energy(
         self,

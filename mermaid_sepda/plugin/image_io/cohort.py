@@ -41,7 +41,8 @@ class Levels:
         heights = scan.data[scan.data > floor] - floor
         contrast = heights.mean(dtype=np.float64)
         for _ in range(6):  # towards the mean of what exceeds half that mean, which no amount of background changes
-            contrast = heights[heights > contrast / 2].mean(dtype=np.float64)
+            heights = heights[heights > np.float32(contrast / 2)]
+            contrast = heights.mean(dtype=np.float64)
         return cls(floor, float(contrast))
 
     def near(self, other: "Levels") -> bool:
@@ -94,7 +95,11 @@ class Cohort:
         self._levels = Levels.of(self.reference)
         self.align = self._better_alignment() if align == "auto" else align
         start: Alignment = "world" if self.align == "world" else "centre"
-        self.placements = [Placement.between(m.geometry, self.geometry, m.name, start) for m in self._members]
+        placed: dict[Geometry, Placement] = {}
+        for member in self._members:
+            if member.geometry not in placed:
+                placed[member.geometry] = Placement.between(member.geometry, self.geometry, member.name, start)
+        self.placements = [placed[member.geometry] for member in self._members]
         if align in ("rigid", "affine"):
             from .prealignment import prealigned
 
