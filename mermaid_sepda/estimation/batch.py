@@ -54,16 +54,20 @@ class Problem:
         hessian.diagonal(dim1=1, dim2=2)[:, k:] += stage.intensity_precision
         self.factor = torch.linalg.cholesky(hessian).to(references)
         signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (2 * len(spans), len(hessian[0]))))
-        draws = self.solved(signs.to(references), back=True).view(len(spans), 2, -1).double()
-        self.determined = float((draws @ self.information * draws).sum(2).mean())
+        draws = torch.linalg.solve_triangular(
+            self.factor.mT, signs.to(references).view(len(spans), 2, -1).mT, upper=True
+        )
+        self.determined = float((self.information @ draws.double() * draws).sum(1).mean())
         """Roughly how many parameters the images determine."""
 
-    def solved(self, rows: Float[Tensor, "n size"], back: bool) -> Float[Tensor, "n size"]:
-        """Applies the inverse of the Hessian's Cholesky factor, or of its transpose."""
+    def solved(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
+        """Applies the inverse of the Hessian."""
         if len(self.factor) == 1 and len(rows) > FEW_ROWS and rows.shape[1] <= INVERTED_SIZE:
-            return rows @ (self._inverse if back else self._inverse.T)
-        stacked = rows.view(len(self.factor), -1, rows.shape[1]).mT
-        columns: Tensor = torch.linalg.solve_triangular(self.factor.mT if back else self.factor, stacked, upper=back)
+            return rows @ self._inverse
+        half = torch.linalg.solve_triangular(
+            self.factor, rows.view(len(self.factor), -1, rows.shape[1]).mT, upper=False
+        )
+        columns: Tensor = torch.linalg.solve_triangular(self.factor.mT, half, upper=True)
         return columns.mT.reshape(rows.shape)
 
     def solve(
@@ -106,27 +110,23 @@ class Problem:
             moves, intensity = parameters[:, :k] - centre, parameters[:, k:]
             pull = torch.cat([stage.prior.pull(moves) / spans, intensity * firmness], 1)
             penalty = (pull * torch.cat([moves, intensity], 1)).sum(1) / 2
-            return misfit + penalty.to(misfit), self.solved(gradient + pull.to(gradient), back=False)
+            return misfit + penalty.to(misfit), gradient.add_(pull.to(gradient))
 
-        def objective(white: Tensor) -> tuple[Tensor, Tensor]:
-            parameters = start + self.solved(white, back=True)
+        def objective(parameters: Tensor) -> tuple[Tensor, Tensor]:
             return measured(parameters, self.reference.compare(parameters, at.observed))
 
-        white = descend(objective, *measured(start, at), TOLERANCE * self.determined, iterations)
-        return start + self.solved(white, back=True)
+        return descend(objective, (start, *measured(start, at)), self.solved, TOLERANCE * self.determined, iterations)
 
     @cached_property
     def _inverse(self) -> Tensor:
-        eye = torch.diag(torch.ones_like(self.factor[0, 0]))
-        inverse: Tensor = torch.linalg.solve_triangular(self.factor[0], eye, upper=False)
-        return inverse
+        return torch.cholesky_inverse(self.factor[0].double()).to(self.factor)
 
     def recovered(self) -> Float[Tensor, "2 probes k"]:
         """What registration would recover of the prior's probes without noise, as a mean over the references."""
         probes = self.stage.prior.probes()
         k = probes.shape[2]
         pushed = (probes.flatten(0, 1) @ self.information[:, :k]).flatten(0, 1).to(self.factor)
-        found = self.solved(self.solved(pushed, back=False), back=True)
+        found = self.solved(pushed)
         return found[:, :k].unflatten(0, (-1, *probes.shape[:2])).mean(0).double()
 
     def weighed(

@@ -65,12 +65,14 @@ class Cohort:
         return ((sums[1] - sums[0] ** 2 / len(self)).clamp_min(0) / (len(self) - 1)).to(self.like)
 
     def raw(self, indices: Sequence[int]) -> Float[Tensor, "n *grid"]:
-        """A copy of some images."""
+        """Some images. They may be the user's own memory, so they are only to be read."""
+        run = list(indices) == list(range(indices[0], indices[0] + len(indices)))
+        chosen = slice(indices[0], indices[-1] + 1) if run else list(indices)
         if isinstance(self.array, Tensor):
-            return self.array.detach()[list(indices)].to(self.like)
+            return self.array.detach()[chosen].to(self.like)
         dtype = np.float64 if self.like.dtype == torch.float64 else np.float32
         if self.array is not None:
-            return torch.from_numpy(np.ascontiguousarray(self.array[list(indices)], dtype)).to(self.like)
+            return torch.from_numpy(np.require(self.array[chosen], dtype, ["C", "W", "E"])).to(self.like)
         images = np.empty((len(indices), *self.like.shape), dtype)
         for i, image in zip(indices, images, strict=True):
             self.spool.seek(i * image.nbytes)
@@ -82,9 +84,9 @@ class Cohort:
         return self.standardise(self.raw(indices), indices)
 
     def standardise(self, images: Tensor, indices: Sequence[int]) -> Tensor:
-        """Does that in place to these images, or to local means of them."""
+        """Does that to these images, or to local means of them."""
         mean, deviation = self.levels[list(indices)].T.reshape(2, -1, *[1] * self.like.dim())
-        return images.sub_(mean).mul_(1 / deviation)
+        return (images - mean).mul_(1 / deviation)
 
     def batches(self, indices: Sequence[int] | None = None, most: int = 4096) -> list[list[int]]:
         """`indices`, or all of them, in groups of a few megabytes."""

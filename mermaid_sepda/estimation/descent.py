@@ -1,4 +1,4 @@
-"""L-BFGS: on one function of a tensor, and on many small, well-preconditioned problems at once."""
+"""L-BFGS: on one function of a tensor, and on many small, preconditioned problems at once."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -36,43 +36,44 @@ def minimise(
 
 def descend(
     objective: Callable[[Tensor], tuple[Tensor, Tensor]],
-    value: Tensor,
-    gradient: Tensor,
+    start: tuple[Float[Tensor, "n k"], Float[Tensor, " n"], Float[Tensor, "n k"]],
+    precondition: Callable[[Tensor], Tensor],
     tolerance: float,
     iterations: int,
 ) -> Float[Tensor, "n k"]:
-    """Minimises n functions whose Hessians are near the identity; `objective` gives their values and gradients.
-
-    The start is zero, where those are `value` and `gradient`.
+    """Minimises n functions whose values and gradients `objective` gives, from a `start` point with those two.
 
     It takes one evaluation an iteration: a step that goes uphill is undone, and still teaches the curvature. It stops
     when the mean fall left, as predicted, is under `tolerance`, and then takes that last small step unchecked.
     """
-    point = torch.zeros_like(gradient)
+    point, value, gradient = start
     length = torch.ones_like(value)[:, None]
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=MEMORY)
     for remaining in range(iterations, -1, -1):
-        step = -length * _inverse_hessian(pairs, gradient)
+        step = -length * _inverse_hessian(pairs, gradient, precondition)
         fall = -_dot(step, gradient) / 2
         if not remaining or fall.mean() < tolerance:
             break
-        new_value, new_gradient = objective(point + step)
+        new_value, new_gradient = objective(trial := point + step)
         change = new_gradient - gradient
         curvature = _dot(step, change)
-        pairs.append((step, change, torch.where(curvature > 0.05 * _dot(step, step), 1 / curvature, 0)))
+        pairs.append((step, change, torch.where(curvature > 0.1 * length * fall.abs(), 1 / curvature, 0)))
         better = (new_value <= value)[:, None]
-        point, gradient = torch.where(better, point + step, point), torch.where(better, new_gradient, gradient)
+        point, gradient = torch.where(better, trial, point), torch.where(better, new_gradient, gradient)
         value, length = torch.minimum(value, new_value), torch.where(better, (2 * length).clamp_max(1), length / 2)
     return point + step * (fall < 4 * tolerance)
 
 
-def _inverse_hessian(pairs: deque[tuple[Tensor, Tensor, Tensor]], vector: Tensor) -> Tensor:
+def _inverse_hessian(
+    pairs: deque[tuple[Tensor, Tensor, Tensor]], vector: Tensor, precondition: Callable[[Tensor], Tensor]
+) -> Tensor:
     shares = []
     for step, change, weight in reversed(pairs):
         shares.append(weight * _dot(step, vector))
         vector = torch.addcmul(vector, shares[-1], change, value=-1)
+    vector = precondition(vector)
     for (step, change, weight), share in zip(pairs, reversed(shares), strict=True):
-        vector = torch.addcmul(vector, share - weight * _dot(change, vector), step)
+        vector.addcmul_(share - weight * _dot(change, vector), step)
     return vector
 
 

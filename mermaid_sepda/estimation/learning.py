@@ -19,7 +19,7 @@ ROUNDS = 5
 ITERATIONS = 80
 SAME_PLACE = 0.7
 """In widths: closer profiles of a like width are one profile."""
-MINOR_SHARE = 0.05
+MINOR_SHARE = 0.08
 """A profile with less of the variance around it only mends the others' errors."""
 UNSEEN_SHARE = 0.004
 """Of the most visible profile's variance, as the images show it."""
