@@ -68,8 +68,8 @@ class Flow:
         traced = any(x is not None and x.requires_grad for x in (pushes, self.profiles, self.momentum))
         band = self.band.in_numpy if is_small(still) and not traced else self.band
         moved = same_as(still, band.symbol)
-        for early, late in self._fields(pushes, band, profiles):
-            first = advection(early, moved, band.local, plus=early)
+        for step, (early, late) in enumerate(self._fields(pushes, band, profiles)):
+            first = advection(early, moved, band.local, plus=early) if step else early
             moved = _heun(moved, first, advection(late, moved - first, band.local, plus=late))
         return tensor(moved)
 
@@ -79,18 +79,21 @@ class Flow:
 
     def _fields(self, pushes: Tensor, band: Band, profiles: slice = EVERY) -> Iterator[tuple[Field, Field]]:
         """Steps the momentum, and gives w at the start and the predicted end of each step."""
-        symbol = band.symbol * float(self.model.time / pushes.shape[1] / self.substeps)
-        m = None if self.momentum is None else same_as(self.momentum, symbol)
-        for noise in self._noise(pushes / self.substeps, self.profiles[profiles]):
-            early = late = noise = same_as(noise, symbol)
-            for _ in range(self.substeps):
-                if m is not None:
-                    early = band.filter(m, symbol) + noise
-                    first = coadjoint(early, m, band.spectral, partials(band.local, early))
-                    predicted = m - first
-                    late = band.filter(predicted, symbol) + noise
-                    m = _heun(m, first, coadjoint(late, predicted, band.spectral, partials(band.local, late)))
-                yield early, late
+        noises = (same_as(noise, band.symbol) for noise in self._noise(pushes / self.substeps, self.profiles[profiles]))
+        noises = (noise for noise in noises for _ in range(self.substeps))
+        if self.momentum is None:
+            yield from ((noise, noise) for noise in noises)
+            return
+        steps = pushes.shape[1] * self.substeps
+        m, symbol = same_as(self.momentum, band.symbol), band.symbol * float(self.model.time / steps)
+        for step, noise in enumerate(noises, 1):
+            early = band.filter(m, symbol) + noise
+            first = coadjoint(early, m, band.spectral, partials(band.local, early))
+            predicted = m - first
+            late = band.filter(predicted, symbol) + noise
+            if step < steps:
+                m = _heun(m, first, coadjoint(late, predicted, band.spectral, partials(band.local, late)))
+            yield early, late
 
     def _noise(self, pushes: Tensor, profiles: Tensor) -> Iterator[Float[Tensor, "n d *nodes"]]:
         """Each step's sum(sigma dW). Where the profiles outweigh the fields, one pass over them serves many steps."""

@@ -101,7 +101,7 @@ class Drawer:
 
     def __init__(self, model: Model, template: Spline, probes: Tensor, tolerance: float) -> None:
         self.model, self.template, self.tolerance, grid = model, template, tolerance, model.grid
-        budget = 2**15 if model.like.is_cpu else 2**22
+        budget = 2**16 if model.like.is_cpu else 2**22
         try:
             self.flow = resolve(model, model.pushes(probes), tolerance, effort=CARRYING_EFFORT)
             size = min(budget // math.prod(self.flow.band.nodes), 16 * budget // math.prod(grid.shape))

@@ -6,6 +6,8 @@ Fields are `[..., channels, *grid]` and broadcast. `derivatives` holds one deriv
 from collections.abc import Sequence
 from functools import cache
 
+from torch import Tensor
+
 from ..geometry.fields import Field, add_product
 from ..geometry.separable import along, partials
 
@@ -23,7 +25,7 @@ def advection(w: Field, field: Field, derivatives: Sequence[Field], plus: Field 
 
 def components(w: Field, dim: int) -> list[Field]:
     """Views of the channels of w, each shaped to broadcast over channels."""
-    return [w[channel] for channel in _channels(dim)]
+    return list(w.chunk(dim, -dim - 1)) if isinstance(w, Tensor) else [w[channel] for channel in _channels(dim)]
 
 
 def pushed(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None = None) -> Field:
@@ -39,9 +41,10 @@ def pushed(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None 
 def add_pulled(total: Field, slopes: Sequence[Field], covector: Field) -> Field:
     """Adds (Df)^T covector to `total` in place, from the slopes of f."""
     dim = len(slopes)
+    weights = components(covector, dim)
     for channel, slope in zip(_channels(dim), slopes, strict=True):
         part = total[channel]
-        for entry, weight in zip(components(slope, dim), components(covector, dim), strict=True):
+        for entry, weight in zip(components(slope, dim), weights, strict=True):
             add_product(part, entry, weight)
     return total
 

@@ -14,7 +14,7 @@ from .study import Study
 from .view import Reference, View
 
 MATRIX_VALUES = 2**22
-POINTS_AT_ONCE = 2**17
+POINTS_AT_ONCE = 2**18
 
 
 class Alignment:
@@ -89,7 +89,7 @@ class Alignment:
         room = 1 if self.cohort.like.is_cpu else 32
         if not isinstance(self.references, Tensor):
             return self.cohort.batches(subjects, room * MATRIX_VALUES // view.size**2)
-        size = min(128 * room, max(4, room * POINTS_AT_ONCE // view.weight.numel()))
+        size = min(256 * room, max(4, room * POINTS_AT_ONCE // view.weight.numel()))
         return [list(subjects[i : i + size]) for i in range(0, len(subjects), size)]
 
     def _shared(self, view: View) -> Stage | Problem:
