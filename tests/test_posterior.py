@@ -14,7 +14,7 @@ from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
 from mermaid_sepda.uncertainty import woodbury
 from mermaid_sepda.uncertainty.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty.hessian import Hessian
-from mermaid_sepda.uncertainty.unfolding import unfolded
+from mermaid_sepda.uncertainty.unfolding import Unfolding
 from tests.registration_cases import FLAT, SOLID, believed, known, matched, read, voxels
 
 
@@ -68,6 +68,13 @@ def test_eigensolver_leaves_about_its_tolerance(size, decay, top, tolerance):
     torch.testing.assert_close(vectors @ vectors.mT, torch.eye(len(values)).double(), rtol=0, atol=1e-4)
 
 
+def test_eigensolver_makes_up_nothing_where_rounding_leaves_the_operator_indefinite():
+    spectrum = 1e3 * torch.exp(-0.02 * torch.arange(1200.0)).double() - 2e-3
+    values, _ = eigenpairs(lambda x: x * spectrum, torch.ones(1200).double(), 0.3, torch.manual_seed(1))
+    assert (values < spectrum[: len(values)] + 0.01).all()
+    assert len(values) < 1.5 * (spectrum > 0.3).sum()
+
+
 def test_rank_follows_the_tolerance():
     ranks = [len(sepda.posterior(matched(), tolerance=t).eigenvalues) for t in (10, 0.01)]
     assert ranks[0] < ranks[1] < believed().woodbury.hessian.size
@@ -111,7 +118,7 @@ def test_draws_that_would_fold_are_mended():
     grid = known().grid
     centre, changes = grid.identity(normals(1)), torch.zeros(2, 2, *FLAT).double()
     changes[:, 0, 20:23, 20:23] = torch.tensor([0.005, 0.1]).view(2, 1, 1)
-    mild, wild = unfolded(centre, changes, grid)
+    mild, wild = Unfolding(centre, grid)(changes)
     assert jacobian_determinant(centre + changes[1], grid).min() < 0 < jacobian_determinant(wild, grid).min()
     torch.testing.assert_close(mild, centre + changes[0])
 

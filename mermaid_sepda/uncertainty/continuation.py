@@ -12,15 +12,16 @@ from ..geometry.jacobian import jacobian_determinant
 from . import affine
 from .descent import REACH, Descent
 from .evidence import likeliest_prior
+from .prior import Prior
 
 STAGES = (32, 0.6), (64, 0.75)  # cells along the longest side, and the share of the band's radius
-FINE_EXPONENT = 1.6  # The estimate of the prior stalls less when it starts on the rough side.
+ROUGHER = 0.3  # off the exponent. The estimate of the prior stalls less when it starts on the rough side.
 COARSE_ROUNDS, ROUNDS, REFINEMENTS = 3, 12, 2
 STEPS_A_ROUND = 25  # The time step is chosen anew between rounds, before a growing velocity makes it unstable.
 CHEAP_MODES, WORTH_NARROWING = 600, 0.75  # A wide band is cut to what the fitted prior needs.
 SETTLED = 0.05  # a relative change in the number of unknowns that the images decide
 SLACK = 3  # times the tolerance, for the solves that only lead up to the last
-MUCH_MORE = 2.0
+MUCH_MORE = 2.5  # If all the voxels say this much more than the sample, the prior is learnt again on them.
 LEAST_DETERMINANT = 0.21
 AGREEMENT = 0.02  # voxels, rms
 
@@ -34,8 +35,9 @@ class Continuation(Descent):
             self.deformation = replace(self.deformation, start=start)
         if momentum is None:
             self._coarse_stages(search=start is None)
+            self.prior = self._likeliest_prior(1.0)
         self.enter(math.inf, 1.0)
-        self.prior = replace(self.prior, exponent=FINE_EXPONENT)
+        self.prior = replace(self.prior, exponent=max(1.0, self.prior.exponent - ROUGHER))
         if momentum is not None:
             self.unknowns[:, self.grid.dim + 1 :] = self.deformation.coefficients(momentum)
         self._learn_prior()
@@ -49,7 +51,7 @@ class Continuation(Descent):
         if needed < WORTH_NARROWING * self.deformation.count:
             self.use_modes(int((self.prior.modes.radius <= self.prior.modes.radius[needed - 1]).sum()))
             self.trace()
-            self.pose()
+            self.pose(afresh=False)
         return self._finish()
 
     def _coarse_stages(self, search: bool) -> None:
@@ -79,7 +81,7 @@ class Continuation(Descent):
             self.solve(SLACK, STEPS_A_ROUND)
             last, quieter = self.prior, self.energy.noise / self.next_noise(self.state.residual).effective
             if self.options.alpha is None:
-                best = likeliest_prior(last, self.unknowns[:, self.grid.dim + 1 :], self.information, quieter, REACH)
+                best = self._likeliest_prior(quieter)
             else:
                 best = replace(last, alpha=max(self.options.alpha, last.alpha / REACH), exponent=1.0)
             before = self.information.determined(last.variances[:count])
@@ -90,6 +92,9 @@ class Continuation(Descent):
             reached = self.options.alpha in (None, best.alpha) and (self.options.noise_sd is None or quieter == 1)
             if reached and pace * abs(change) <= SETTLED * before + 1:
                 return
+
+    def _likeliest_prior(self, quieter: float) -> Prior:
+        return likeliest_prior(self.prior, self.unknowns[:, self.grid.dim + 1 :], self.information, quieter, REACH)
 
     def _finish(self) -> str | None:
         """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""

@@ -100,6 +100,7 @@ class Descent:
             self.information = Information(self.energy, self.state)
             self.decided = self.information.determined(self.prior.variances[: self.deformation.count])
             self.decided += self.grid.dim * (self.grid.dim + 1)
+        if afresh or self.preconditioner.deformation.count != self.deformation.count:
             self.preconditioner = Preconditioner(self.energy, self.state)
 
     def solve(self, slack: float, iterations: int) -> bool:

@@ -4,6 +4,9 @@ For orthonormal rows Q, the Nystrom approximation of H is (QH)^T (Q H Q^T)^-1 (Q
 Q starts as a random block and grows as a block Krylov space, and F grows with it as a block Cholesky factor. The
 newest block of F measures what is left of H, so the growth stops when that is below the tolerance. The cost is one
 product for each row of F.
+
+H is shifted a little while it is factorised. Rounding leaves it slightly indefinite, and pivots near zero would then
+make up large eigenvalues.
 """
 
 from collections.abc import Callable
@@ -12,8 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-MEAN_TO_TOP = 0.5
-"""The newest block's mean eigenvalue over the largest that is left. Its own largest is swayed by rounding."""
+SHIFT = 0.1  # of the tolerance
 BLOCKS = 64  # to span the whole space
 SMALLEST_BLOCK = 32
 
@@ -21,11 +23,11 @@ SMALLEST_BLOCK = 32
 def eigenpairs(
     product: Callable[[Tensor], Tensor], scale: Float[Tensor, " size"], tolerance: float, generator: torch.Generator
 ) -> tuple[Float[Tensor, " rank"], Float[Tensor, "rank size"]]:
-    """Eigenvalues, largest first, and eigenvectors as rows, in float64. What they leave of H is about `tolerance`.
+    """Eigenvalues, largest first, and eigenvectors as rows, in float64. What they leave of H is below `tolerance`.
 
     `product` takes and returns rows. `scale` guesses how large each entry of the leading eigenvectors is.
     """
-    size = len(scale)
+    size, shift = len(scale), SHIFT * tolerance
     width = max(SMALLEST_BLOCK, size // BLOCKS)
     bases: list[Tensor] = []
     factors: list[Tensor] = []
@@ -38,20 +40,20 @@ def eigenpairs(
             block.addmm_(block @ basis.mT, basis, alpha=-1)
         block = torch.linalg.qr(block[: size - rank].mT).Q.mT.contiguous()
         bases.append(block)
-        left = product(block.to(scale)).double()
+        left = product(block.to(scale)).double().add_(block, alpha=shift)
         for factor in factors:
             left.addmm_(block @ factor.mT, factor, alpha=-1)
         core = block @ left.mT
         values, vectors = torch.linalg.eigh((core + core.mT) / 2)
         kept = values > max(1e-3 * tolerance, float((core - core.mT).abs().max()))  # Asymmetry is rounding error.
         factors.append((vectors[:, kept] / values[kept].sqrt()).mT @ left)
-        if factors[-1].square().sum() <= MEAN_TO_TOP * tolerance * len(factors[-1]):
+        if not kept.any() or torch.linalg.eigvalsh(factors[-1] @ factors[-1].mT)[-1] < tolerance + shift:
             break
         block = left
     del bases
     factor = torch.cat(factors)
     del factors
     values, vectors = torch.linalg.eigh(factor @ factor.mT)
-    kept = values > 1e-2 * tolerance
+    kept = values > shift + 1e-2 * tolerance
     values, vectors = values[kept].flip(0), vectors[:, kept].flip(1)
-    return values, (vectors / values.sqrt()).mT @ factor
+    return values - shift, (vectors / values.sqrt()).mT @ factor

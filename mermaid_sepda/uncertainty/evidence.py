@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.fft import next_fast_len
 from torch import Tensor
 
 from ..geometry import separable
@@ -53,14 +54,14 @@ def noise_level(pair: Pair, residual: Residual, decided: float) -> NoiseLevel:
         return NoiseLevel(floor, 1.0)
     if not on_edges:
         return NoiseLevel(variance, 1.0)
-    lagged = _autocorrelation(values[None]) * _autocorrelation(slopes)
-    lags = [np.fft.fftfreq(n, 1 / n) * h for n, h in zip(pair.cells, pair.step, strict=True)]
+    sizes = [next_fast_len(n) for n in pair.cells]
+    lagged = _autocorrelation(values[None], sizes) * _autocorrelation(slopes, sizes)
+    lags = [np.fft.fftfreq(n, 1 / n) * h for n, h in zip(sizes, pair.step, strict=True)]
     window = [np.exp(-((lag[None] / LAG_WINDOW) ** 2) / 2) for lag in lags]
     return NoiseLevel(variance, max(1.0, float(separable.apply(separable.tensors(window, values), lagged))))
 
 
-def _autocorrelation(fields: Tensor) -> Tensor:
-    cells = fields.shape[1:]
+def _autocorrelation(fields: Tensor, cells: list[int]) -> Tensor:
     spectrum = torch.fft.rfftn(fields, s=cells)
     lagged: Tensor = torch.fft.irfftn((spectrum.real.square() + spectrum.imag.square()).sum(0), s=cells)
     return lagged / lagged.flatten()[0]

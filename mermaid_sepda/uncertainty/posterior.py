@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral
 
 import torch
@@ -14,12 +15,13 @@ from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.jacobian import determinant
+from ..parallel import in_order
 from .agreement import believed
 from .eigensolver import eigenpairs
 from .hessian import Hessian
 from .reading import as_labels, as_points, nearest, read_at
 from .registration import Registration
-from .unfolding import unfolded
+from .unfolding import Unfolding
 from .unresolved import unresolved_fields, unresolved_variance
 from .woodbury import Woodbury
 
@@ -98,17 +100,19 @@ class Posterior:
     def _draws(self, count: int, seed: int | None) -> Iterator[Tensor]:
         generator, hessian, like = seeded(seed), self.woodbury.hessian, self._map
         shape = self.grid.dim, *self.match.energy.deformation.band.nodes
-        batch = max(1, DRAWN_VOXELS // like[0].numel())
-        for done in range(0, count, batch):
-            sizes = [hessian.size, math.prod(shape), 1]
-            normals = [torch.randn(sum(sizes), generator=generator) for _ in range(min(batch, count - done))]
-            white, fine, share = torch.stack(normals).to(like).split(sizes, 1)
-            fields = torch.cat(list(hessian.fields(self.woodbury.root(white))))
-            changes = separable.apply(hessian.to_pair, fields)
+        sizes, unfold = [hessian.size, math.prod(shape), 1], Unfolding(like, self.grid)
+
+        def draw(normals: Tensor) -> Tensor:
+            white, fine, share = normals.to(like).split(sizes, 1)
+            changes = separable.apply(hessian.to_pair, torch.cat(list(hessian.fields(self.woodbury.root(white)))))
             changes.addcmul_(unresolved_fields(self.match.energy, fine.view(-1, *shape)), self._unresolved_sd)
             if self._offset is not None:
                 changes.addcmul_(share.view(-1, *[1] * like.dim()), self._offset)
-            yield from unfolded(like, changes, self.grid)
+            return unfold(changes)
+
+        batches = torch.arange(count).split(max(1, DRAWN_VOXELS // like[0].numel()))
+        tasks = ((torch.stack([torch.randn(sum(sizes), generator=generator) for _ in batch]),) for batch in batches)
+        return chain.from_iterable(in_order(draw, tasks, len(batches), like))
 
     def _out(self, tensor: Tensor) -> Array:
         return same_kind(tensor, self.match.map)

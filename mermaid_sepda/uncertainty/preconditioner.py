@@ -10,6 +10,7 @@ halves the iterations on real pairs.
 """
 
 import math
+from itertools import combinations_with_replacement
 
 import numpy as np
 import torch
@@ -31,13 +32,16 @@ def structure(energy: Energy, state: State, cells: tuple[int, ...]) -> Float[Ten
     pair, grid = energy.pair, energy.pair.grid
     matrix = state.shot.matrix[:, 1:]
     slopes = matrix.mT @ pair.whitening(state.residual.slopes).flatten(1)
-    turns = (state.shot.landed + per_axis(grid.step, matrix) / 2) / per_axis(grid.period, matrix)
-    index = torch.zeros_like(turns[0], dtype=torch.long)
-    for turn, size in zip(turns, cells, strict=True):
-        index = index * size + (turn * size).floor().long() % size
-    empty = slopes.new_zeros(grid.dim, math.prod(cells))
-    rows = [empty.index_add(1, index.flatten(), slopes * slope) for slope in slopes]
-    return torch.stack(rows).unflatten(-1, cells)
+    places = (state.shot.landed + per_axis(grid.step, matrix) / 2).mul_(
+        per_axis(np.divide(cells, grid.period).tolist(), matrix)
+    )
+    index = torch.zeros_like(places[0], dtype=torch.int32)
+    for place, size in zip(places.floor_(), cells, strict=True):
+        index.mul_(size).add_(place.remainder_(size).int())
+    sums = slopes.new_zeros(grid.dim, grid.dim, math.prod(cells))
+    for i, j in combinations_with_replacement(range(grid.dim), 2):
+        sums[j, i] = sums[i, j].index_add_(0, index.flatten(), slopes[i] * slopes[j])
+    return sums.unflatten(-1, cells)
 
 
 class Preconditioner:

@@ -1,7 +1,5 @@
 """Keeps Gaussian draws of a map from folding, at the least cost to their spread."""
 
-from collections.abc import Iterator
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -15,24 +13,32 @@ WIDTH = 0.02  # units
 LOCAL_TRIES = 20
 
 
-def unfolded(centre: Float[Tensor, "d *grid"], changes: Float[Tensor, "n d *grid"], grid: Grid) -> Iterator[Tensor]:
-    """`centre + change` for each change, smoothed around any fold, and shrunk as a last resort."""
-    floor = FLOOR * jacobian_determinant(centre, grid)
-    maps = centre + changes
-    folds = (jacobian_determinant(maps, grid) < floor).flatten(1).any(1).tolist()
-    for drawn, change, folded in zip(maps, changes, folds, strict=True):
-        yield _repaired(centre, change, floor, grid) if folded else drawn
+class Unfolding:
+    """Around the map `centre`."""
 
+    def __init__(self, centre: Float[Tensor, "d *grid"], grid: Grid) -> None:
+        self.centre, self.grid, self.floor = centre, grid, FLOOR * jacobian_determinant(centre, grid)
+        self.blurs = separable.tensors(separable.blurs(grid.shape, [max(1, WIDTH / h) for h in grid.step]), centre)
 
-def _repaired(centre: Tensor, change: Tensor, floor: Tensor, grid: Grid) -> Tensor:
-    blurs = separable.tensors(separable.blurs(grid.shape, [max(1, WIDTH / h) for h in grid.step]), centre)
-    for attempt in range(10 * LOCAL_TRIES):
-        margin = jacobian_determinant(centre + change, grid) / floor
-        if (margin >= 1).all():
-            return centre + change
-        if attempt < LOCAL_TRIES:
-            near = separable.apply(blurs, (margin < 3).to(change))
-            change = torch.lerp(change, separable.apply(blurs, change), (2 * near / near.max()).clamp_max(1))
-        else:
-            change = 0.9 * change
-    return centre
+    def __call__(self, changes: Float[Tensor, "n d *grid"]) -> Float[Tensor, "n d *grid"]:
+        """`centre + change` for each change, smoothed around any fold, and shrunk as a last resort."""
+        maps = self.centre + changes
+        margins = self._margin(maps)
+        for i in (~(margins.flatten(1).amin(1) >= 1)).nonzero().flatten().tolist():
+            maps[i] = self._repaired(changes[i], margins[i])
+        return maps
+
+    def _repaired(self, change: Tensor, margin: Tensor) -> Tensor:
+        for attempt in range(10 * LOCAL_TRIES):
+            if attempt < LOCAL_TRIES:
+                near = separable.apply(self.blurs, (margin < 3).to(change))
+                change = torch.lerp(change, separable.apply(self.blurs, change), (2 * near / near.max()).clamp_max(1))
+            else:
+                change = 0.9 * change
+            margin = self._margin(drawn := self.centre + change)
+            if margin.min() >= 1:
+                return drawn
+        return self.centre
+
+    def _margin(self, maps: Tensor) -> Tensor:
+        return jacobian_determinant(maps, self.grid).div_(self.floor)
