@@ -42,9 +42,8 @@ class Hessian:
         self._batch = max(1, nodes // math.prod(deformation.band.nodes))
 
     def __matmul__(self, vectors: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
-        return torch.cat(
-            list(in_order(self._product, zip(self._batches(vectors)), math.ceil(len(vectors) / self._batch), vectors))
-        )
+        tasks, count = zip(self._batches(vectors)), math.ceil(len(vectors) / self._batch)
+        return torch.cat(list(in_order(self._product, tasks, count, vectors)))
 
     def newton(self, vector: Float[Tensor, "d columns"]) -> Float[Tensor, "d columns"]:
         """The product with the Gauss-Newton Hessian of the whole energy: mismatch, prior and barrier."""
