@@ -2,7 +2,7 @@
 
     python -m benchmarks.matrix [--size SIZE ...] [--feature NAME ...] [--interface NAME ...] [--threads N]
 
-The 1 mm rows run only with `--size 1mm`, and need 8 GB of temporary disk. Each cell is one run in a process of its
+The 1 mm rows take half of the time, and need 8 GB of temporary disk. Each cell is one run in a process of its
 own. Functions and models start with the libraries loaded, and their memory includes those and the inputs. A command's
 time includes its start-up, reading and writing. Cohorts come from `simulate`, so an error shown here says that the work
 was done; `benchmarks.accuracy` judges accuracy.
@@ -65,35 +65,31 @@ def cross_section():
     return [
         *cells("simulate", "function", [*sizes, *extremes, many, ("64x3", 10, 500), FULL_FEW]),
         *cells("simulate", "model", [*sizes, FULL_FEW]),
-        *cells("simulate", "command", [USUAL, SOLID, FULL_FEW]),
+        *cells("simulate", "command", [*sizes, FULL_FEW]),
         *cells("estimate", "function", [*sizes, *extremes], ["known"]),
         *cells("estimate", "function", [many, FULL], ["streamed"]),
         *cells("estimate", "function", [USUAL], list(matrix_jobs.MODES)[2:]),
-        *cells("estimate", "function", [SOLID], ["template unknown"]),
+        *cells("estimate", "function", [SOLID], ["template unknown", "nothing given"]),
         *cells("estimate", "model", [*sizes, FULL_FEW], ["known"]),
         *cells("estimate", "model", [USUAL], ["drift unknown", "multi-scale", one_target[0]]),
         *cells("estimate", "model", [SMALL], one_target[1:]),
-        *cells("estimate", "command", [USUAL, SOLID], ["known"]),
-        *cells("estimate", "command", [SMALL], ["nothing given"]),
-        *cells("register", "function", pairs),
-        *cells("register", "model", pairs[:2] + pairs[3:4]),
-        *cells("register", "command", pairs[1:2]),
-        *cells("posterior", "function", pairs),
-        *cells("posterior", "model", pairs[1:2]),
-        *cells("posterior", "command", pairs[1:2]),
-        *cells("reading", "function", [USUAL, FINE, SOLID, FULL_FEW]),
-        *cells("writing", "function", [USUAL, FINE, SOLID, FULL_FEW]),
-        *cells("report", "function", [USUAL, FINE, SOLID, FULL_FEW]),
+        *cells("estimate", "command", [*sizes, FULL_FEW], ["known"]),
+        *cells("estimate", "command", [USUAL], ["nothing given"]),
+        *[cell for interface in INTERFACES for cell in cells("register", interface, pairs)],
+        *[cell for interface in INTERFACES for cell in cells("posterior", interface, pairs)],
+        *cells("reading", "function", [*sizes, FULL_FEW]),
+        *cells("writing", "function", [*sizes, FULL_FEW]),
+        *cells("report", "function", [*sizes, FULL_FEW]),
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", nargs="+", choices=SIZES, default=list(SIZES)[:-1])
+    parser.add_argument("--size", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--feature", nargs="+", choices=FEATURES, default=FEATURES)
     parser.add_argument("--interface", nargs="+", choices=INTERFACES, default=INTERFACES)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--limit", type=float, help="seconds allowed for a cell: 45, or 240 at 1 mm")
+    parser.add_argument("--limit", type=float, default=240, help="seconds allowed for a cell")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
     chosen = [cell for cell in cross_section() if cell.size in options.size and cell.interface in options.interface]
@@ -103,7 +99,7 @@ def main():
             if group := [cell for cell in chosen if cell.feature == feature]:
                 table(feature.capitalize(), *HEADINGS)
             for cell in group:
-                found = cell.run(Path(scratch), options.threads, options.limit or (240 if cell.size == "1mm" else 45))
+                found = cell.run(Path(scratch), options.threads, options.limit)
                 counts = (cell.count, cell.profiles) if cell.count else (2, "")
                 row(cell.interface, cell.mode, LABELS[cell.size], *counts, *found)
 

@@ -52,12 +52,16 @@ def simulate_command(inputs, mode):
 
 
 def _error(noise, inputs):
-    """Of the amplitudes where the layout is the true one."""
+    """Of the amplitudes where the layout is the true one. Those over flat background are reported as 0."""
     truth = inputs.noise()
     if not np.array_equal(noise.centres, truth.centres):
         return f"{len(noise.centres)} profiles fitted"
     table = noise.table(torch.empty(0), truth.centres.shape[1]).numpy()
-    return f"error {relative_error(table, np.broadcast_to(truth.amplitudes[:, None], table.shape)):.3f}"
+    error, unseen = (
+        relative_error(table, np.broadcast_to(truth.amplitudes[:, None], table.shape)),
+        (table == 0).all((0, 2)),
+    )
+    return f"error {error:.3f}" + f", {unseen.sum()} profiles at 0" * bool(unseen.any())
 
 
 def _estimate(watch, inputs, mode):

@@ -87,16 +87,14 @@ def mermaid_product_seconds(source, momentum):
 
 
 def dense_covariance(post):
-    """`post.covariance` without a low-rank step: the Hessian in full, inverted in float64."""
+    """`post.covariance` without a low-rank step or probes: the Hessian in full, inverted in float64."""
     hessian, roughness = post.woodbury.hessian, post.woodbury.roughness
-    eye = torch.eye(hessian.size, dtype=torch.float64)
-    fields = torch.cat(list(hessian.fields(eye.to(hessian.state.z)))).double()
-    matrix = fields.flatten(1) @ hessian.weigh(fields.to(hessian.state.z)).double().flatten(1).mT
-    inverse = torch.linalg.inv(eye + matrix)
-    mixed = (inverse @ (roughness * eye + matrix) @ inverse @ fields.flatten(1)).view_as(fields)
-    cells = torch.einsum("ni...,nj...->ij...", mixed, fields)
+    matrix = (hessian @ torch.eye(hessian.size).to(hessian.state.z)).double()
+    values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
+    root = (vectors * ((roughness + values).sqrt() / (1 + values))).mT.contiguous().to(hessian.state.z)
+    cells = sum(torch.einsum("ni...,nj...->ij...", part, part).double() for part in hessian.fields(root))
     voxels = separable.apply([m.double() for m in hessian.to_pair], cells).movedim((0, 1), (-2, -1))
-    return voxels.numpy() * post.grid.scale**2
+    return voxels.cpu().numpy() * post.grid.scale**2
 
 
 def worst_sd_error(post, foreground):

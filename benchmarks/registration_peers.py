@@ -51,14 +51,17 @@ def against_ants(sources, targets):
         command = os.environ["SEPDA_ANTS_PYTHON"], Path(__file__).with_name("ants_pair.py"), Path(folder, "pairs.npz")
         threads = {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(torch.get_num_threads())}
         theirs = json.loads(subprocess.check_output(command, env=os.environ | threads))
-    ours = []
-    for source, target in zip(sources, targets, strict=True):
-        match, seconds = timed(partial(sepda.register, source, target))
-        ours.append((seconds, np.square(match.warped - target).mean(), match.jacobian.min()))
-    for name, found in (("ANTs", theirs), ("ours", ours)):
-        seconds, mismatch, *_ = np.median(found, 0)
-        print(f"{name}: median {seconds:.2f} s, mean squared difference {mismatch:.5f}")
-    print(f"our least determinant {min(x[2] for x in ours):.2f}")
+    seconds, mismatch = np.median(theirs, 0)
+    print(f"ANTs: median {seconds:.3f} s, mean squared difference {mismatch:.5f}")
+    sepda.register(sources[0], targets[0], tolerance=1)
+    for tolerance in (0.001, 0.01, 0.3):
+        ours = []
+        for source, target in zip(sources, targets, strict=True):
+            match, time = timed(partial(sepda.register, source, target, tolerance=tolerance))
+            ours.append((time, np.square(match.warped - target).mean(), match.jacobian.min()))
+        time, mismatch, _ = np.median(ours, 0)
+        print(f"ours, tolerance {tolerance}: median {time:.3f} s, mean squared difference {mismatch:.5f}", end="")
+        print(f", least determinant {min(x[2] for x in ours):.2f}, {seconds / time:.2f}x")
 
 
 def slices():

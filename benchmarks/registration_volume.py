@@ -1,6 +1,6 @@
 """MNI152 to Colin27 at 2 mm: time and peak memory of registration and covariance, against mermaid's registration.
 
-    python -m benchmarks.registration_volume [--voxel 2] [--mermaid-iterations 3]
+    python -m benchmarks.registration_volume [--voxel 2] [--mermaid-iterations 3] [--dense]
 
 mermaid runs in a process of its own for few iterations, a lower bound on its time for the 40 that it needs in 2D.
 """
@@ -16,7 +16,7 @@ import numpy as np
 import mermaid_sepda as sepda
 
 from .cases import volume_pair
-from .registration import in_mermaid
+from .registration import in_mermaid, worst_sd_error
 
 
 def peak_gb():
@@ -32,6 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--voxel", type=int, default=2)
     parser.add_argument("--mermaid-iterations", type=int, default=3)
+    parser.add_argument("--dense", action="store_true", help="compare with the dense inverse, which takes minutes")
     options = parser.parse_args()
     source, target = volume_pair(options.voxel)
     start = time.perf_counter()
@@ -47,6 +48,8 @@ def main():
         f"posterior  {end - middle:6.1f} s  rank {len(post.eigenvalues)}  median SD {np.median(post.sd[brain]):.2f} mm"
     )
     print(f"both       {end - start:6.1f} s  peak memory {peak_gb():.1f} GB", flush=True)
+    if options.dense:
+        print(f"worst SD error against dense {worst_sd_error(post, brain):.1%}")
     if options.mermaid_iterations:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             seconds, peak, left = pool.submit(mermaid_run, source, target, options.mermaid_iterations).result()

@@ -196,11 +196,13 @@ def threads(p, full):
         torch.set_num_threads(count)
         work()
 
-    table("Two threads against one", "Job", "One (s)", "Two (s)", "Speed-up")
+    table("Two threads against one", "Job", "Images", "One (s)", "Two (s)", "Speed-up")
     before = torch.get_num_threads()
-    for name, work in (("`simulate`", p.simulate), ("`estimate`", partial(p.estimate, p.cohort()))):
-        one, two = median_seconds(partial(using, 1, work), partial(using, 2, work))
-        row(name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x")
+    for count in (COUNT, 10 * COUNT):
+        images = np.tile(p.cohort(), (count // COUNT, 1, 1))
+        for name, work in (("`simulate`", partial(p.simulate, count)), ("`estimate`", partial(p.estimate, images))):
+            one, two = median_seconds(partial(using, 1, work), partial(using, 2, work))
+            row(name, count, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x")
     torch.set_num_threads(before)
 
 

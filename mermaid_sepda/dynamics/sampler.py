@@ -26,7 +26,7 @@ from .paths import GivenPaths, SeededPaths
 from .resolution import resolve
 
 MAX_RESULT_VALUES = 2**32
-GRAPH,BUDGET=1,2**22
+GRAPH, BUDGET = 1, 2**22
 SAFE_STRETCH = 0.25
 """A map whose determinant stays above this at the nodes cannot fold between them, at the resolution checked."""
 CARRYING_EFFORT = 32

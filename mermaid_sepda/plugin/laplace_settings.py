@@ -28,6 +28,7 @@ class LaplaceSettings(Section):
     affine: bool = Field(True, description="fit an affine part too")
     solver: Literal["lbfgs", "gauss_newton"] = Field("lbfgs", description="the descent method")
     iterations: int = Field(1000, ge=1, le=100_000, description="the most steps of the solver, over all stages")
+    tolerance: float = Field(0.001, gt=0, description="the gain in nats for each decided unknown at which it stops")
 
     def kernel(self, model: Mapping[str, Any], grid: Grid) -> Kernel:
         """The kernel for images of this grid; `model` is the JSON value of `model.registration_model`."""

@@ -19,7 +19,9 @@ ROUGHER = 0.3  # off the exponent. The estimate of the prior stalls less when it
 COARSE_ROUNDS, ROUNDS, REFINEMENTS = 3, 12, 2
 STEPS_A_ROUND = 25  # The time step is chosen anew between rounds, before a growing velocity makes it unstable.
 CHEAP_MODES, WORTH_NARROWING = 600, 0.75  # A wide band is cut to what the fitted prior needs.
-SETTLED = 0.28  # times the fourth root of the tolerance: a relative change in the number of unknowns that the images decide
+SETTLED = (
+    0.28  # times the fourth root of the tolerance: a relative change in the number of unknowns that the images decide
+)
 SLACK = 3  # times the tolerance, for the solves that only lead up to the last
 MUCH_MORE = 2.5  # If all the voxels say this much more than the sample, the prior is learnt again on them.
 LEAST_DETERMINANT = 0.21
