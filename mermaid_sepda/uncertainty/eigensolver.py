@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-SHIFT = 0.1  # of the tolerance
+SHIFT, STOP = 0.1, 0.8  # of the tolerance
 BLOCKS = 64  # to span the whole space
 SMALLEST_BLOCK = 32
 
@@ -47,7 +47,7 @@ def eigenpairs(
         values, vectors = torch.linalg.eigh((core + core.mT) / 2)
         kept = values > max(1e-3 * tolerance, float((core - core.mT).abs().max()))  # Asymmetry is rounding error.
         factors.append((vectors[:, kept] / values[kept].sqrt()).mT @ left)
-        if not kept.any() or torch.linalg.eigvalsh(factors[-1] @ factors[-1].mT)[-1] < tolerance + shift:
+        if not kept.any() or torch.linalg.eigvalsh(factors[-1] @ factors[-1].mT)[-1] < STOP * tolerance:
             break
         block = left
     del bases

@@ -21,7 +21,7 @@ from torch import Tensor
 from ..parallel import in_order
 from .hessian import Hessian
 
-PROBES = 2304
+PROBES = 3072
 ROWS = 128
 HALF_DECIDED = 0.2, 5.0
 LEAST_DIRECTIONS = 20
