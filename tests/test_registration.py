@@ -84,6 +84,15 @@ def test_a_large_image_is_fitted_on_a_sample_and_finished_on_all_voxels():
     assert case.error(match.map) < 0.1
 
 
+def test_a_mask_that_the_sample_misses_in_places_leaves_the_noise_right():
+    rng, mask = np.random.default_rng(0), np.zeros((400, 360), bool)
+    mask[20:380:2] = True
+    source, points = ndimage.gaussian_filter(rng.normal(size=mask.shape), 4) * 14, np.indices(mask.shape)
+    moved = points + 11 * np.sin(2 * np.pi * points[::-1] / 380)
+    match = sepda.register(source, read(source, moved) + rng.normal(0, 0.03, mask.shape), mask=mask)
+    assert match.noise_sd == pytest.approx(0.03, rel=0.1)
+
+
 def test_a_looser_tolerance_takes_fewer_steps():
     quick = sepda.register(known().source, known().target, tolerance=0.1)
     assert quick.converged

@@ -24,6 +24,7 @@ SETTLED = (
 )
 SLACK = 3  # times the tolerance, for the solves that only lead up to the last
 MUCH_MORE = 2.5  # If all the voxels say this much more than the sample, the prior is learnt again on them.
+STALE = 0.85  # A residual that falls to this share was no ground for the noise and the prior.
 LEAST_DETERMINANT = 0.21
 AGREEMENT = 0.02  # voxels, rms
 
@@ -102,7 +103,12 @@ class Continuation(Descent):
         """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
         last_gap, refinements = math.inf, 0
         for _ in range(ROUNDS):
+            posed = self.state.residual.values.norm()
             solved = self.solve(1, 4 * STEPS_A_ROUND)
+            if self.state.residual.values.norm() < STALE * posed:
+                self._learn_prior()
+                self.pose()
+                solved = self.solve(1, 4 * STEPS_A_ROUND)
             gap = self.trace()
             self.landed = resample(self.displacement, self.grid.shape).add_(self.whole.positions)
             self.determinant = jacobian_determinant(self.landed, self.grid)
