@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from itertools import starmap
 from typing import Any, Protocol, TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 T = TypeVar("T")
@@ -14,6 +17,20 @@ T = TypeVar("T")
 MOST_THREADS = 4
 """More than this would wait on the interpreter lock, so further cores go to torch's own threads within each."""
 CLUSTER_BACKLOG = 32
+
+
+@contextmanager
+def torch_has_the_cores() -> Iterator[None]:
+    """Keeps the BLAS of NumPy and SciPy to one thread. Its idle threads spin, which can halve torch's speed."""
+    with _blas().limit(limits=1):
+        yield
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  # only libraries that are loaded are found
+
+    return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
 class Client(Protocol):

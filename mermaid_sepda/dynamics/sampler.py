@@ -18,7 +18,7 @@ from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.separable import partials
 from ..geometry.spline import Spline
 from ..noise.families import Noise, as_noise
-from ..parallel import Client, in_order
+from ..parallel import Client, in_order, torch_has_the_cores
 from ..replay import Replay
 from .flow import Model, TracedFlow
 from .inputs import as_momentum, drift_of, positive, whole
@@ -43,6 +43,7 @@ class Draws:
     """The seed that gives these draws again, or None if the increments were given."""
 
 
+@torch_has_the_cores()
 def simulate(
     template: Any,
     noise: Noise,

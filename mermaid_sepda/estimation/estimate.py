@@ -14,7 +14,7 @@ from ..dynamics.response import respond
 from ..errors import InputError
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..noise.families import Noise, RadialNoise, as_noise
-from ..parallel import Client
+from ..parallel import Client, torch_has_the_cores
 from .amplitudes import most_likely
 from .calibration import calibration
 from .design import Freedom, carry
@@ -37,6 +37,7 @@ LEARNING_HEADROOM = 0.65
 
 @torch.inference_mode(False)
 @torch.enable_grad()
+@torch_has_the_cores()
 def estimate(
     template: Any,
     images: Any,

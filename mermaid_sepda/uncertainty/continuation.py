@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import ConvergenceError
 from ..geometry.band import resample
+from ..geometry.grid import Grid, mesh
 from ..geometry.jacobian import jacobian_determinant
 from . import affine
 from .descent import REACH, Descent
@@ -23,10 +24,10 @@ SETTLED = (
     0.28  # times the fourth root of the tolerance: a relative change in the number of unknowns that the images decide
 )
 SLACK = 3  # times the tolerance, for the solves that only lead up to the last
-MUCH_MORE = 2.5  # If all the voxels say this much more than the sample, the prior is learnt again on them.
+GROWTH = 5  # from one sample of the voxels to the next
+MUCH_MORE = 2.5  # If they say this much more than the last, the prior is learnt again on them.
 STALE = 0.85  # A residual that falls to this share was no ground for the noise and the prior.
 LEAST_DETERMINANT = 0.21
-AGREEMENT = 0.02  # voxels, rms
 
 
 class Continuation(Descent):
@@ -45,7 +46,15 @@ class Continuation(Descent):
             self.unknowns[:, self.grid.dim + 1 :] = self.deformation.coefficients(momentum)
         self._learn_prior()
         self.trace()
-        sampled, self.pair = self.energy.worth, self.whole
+        while True:
+            self._take_more_voxels()
+            problem = self._finish()
+            if self.pair.cells == self.whole.cells:
+                return problem
+
+    def _take_more_voxels(self) -> None:
+        """And poses the energy there, on no more modes than the prior needs."""
+        sampled, self.pair = self.energy.worth, self.whole.thinned(round(GROWTH * self.pair.count))
         self.pose()
         if self.energy.worth > MUCH_MORE * sampled:
             self._learn_prior()
@@ -55,7 +64,6 @@ class Continuation(Descent):
             self.use_modes(int((self.prior.modes.radius <= self.prior.modes.radius[needed - 1]).sum()))
             self.trace()
             self.pose(afresh=False)
-        return self._finish()
 
     def _coarse_stages(self, search: bool) -> None:
         if self.options.affine:
@@ -110,14 +118,17 @@ class Continuation(Descent):
                 self.pose()
                 solved = self.solve(1, 4 * STEPS_A_ROUND)
             gap = self.trace()
-            self.landed = resample(self.displacement, self.grid.shape).add_(self.whole.positions)
-            self.determinant = jacobian_determinant(self.landed, self.grid)
+            grid = Grid(self.pair.cells, self.pair.step)
+            self.landed = resample(self.displacement, grid.shape).add_(
+                mesh(self.grid.cells(grid.shape), self.displacement)
+            )
+            self.determinant = jacobian_determinant(self.landed, grid).mul_(grid.scale**-grid.dim)
             least = float(self.determinant.min())
-            if solved and gap < AGREEMENT and least > LEAST_DETERMINANT:
+            if solved and gap < 1 and least > LEAST_DETERMINANT:
                 return None
             if self.exhausted:
                 break
-            if solved and gap > max(AGREEMENT, last_gap / 2):
+            if solved and gap > max(1, last_gap / 2):
                 if refinements < REFINEMENTS:
                     self.deformation, refinements = self.deformation.refined(1.3), refinements + 1
                     self.trace()

@@ -26,6 +26,7 @@ FIRST_SD, FIRST_STRAIN = 0.03, 0.18  # of the coarse stages' prior: in units, an
 FIRST_EXPONENT = 2.0  # A smooth prior leads the coarse stages past local minima.
 REACH = 10.0  # the most that a variance changes between two solves
 BARRIER_LENGTH = 0.05  # A unit of excess costs as much as a misalignment by this length.
+AGREEMENT, AGREEMENT_NATS = 0.02, 5  # voxels rms along the edges, or else times the tolerance
 POINTS_PER_UNKNOWN = 16
 USUAL_ITERATIONS = 30
 
@@ -120,7 +121,7 @@ class Descent:
         return NoiseLevel(max(self.options.noise_sd**2, last.effective / REACH), 1.0)
 
     def trace(self) -> float:
-        """Shoots finely, and corrects the solver's map by that. Returns the gap closed, in voxels along the edges."""
+        """Shoots finely, and corrects the solver's map by that. Returns the gap closed, over the largest allowed."""
         self.deformation = self.deformation.with_stable_steps(self.unknowns)
         self.paths, cells = (
             self.deformation.characteristics(self.unknowns),
@@ -130,9 +131,12 @@ class Descent:
         self.defect = self.displacement - resample(self.deformation.geodesic(self.unknowns).end, cells)
         pair = self.energy.pair
         traced = separable.apply(periodic_reader(self.grid, cells, pair.axes, self.defect), self.displacement)
-        gaps = self.grid.to_index(traced.add_(pair.positions).sub_(self.state.shot.landed)).square_().sum(0)
-        edges = self.state.residual.slopes.square().sum(0)
-        return float(((gaps * edges).sum() / edges.sum().clamp_min(1e-30)).sqrt())
+        gaps, slopes = traced.add_(pair.positions).sub_(self.state.shot.landed), self.state.residual.slopes
+        edges = slopes.square().sum(0)
+        voxels = (self.grid.to_index(gaps).square_().sum(0) * edges).sum() / edges.sum().clamp_min(1e-30)
+        nats = gaps.mul_(slopes).sum(0).square_().sum() / (2 * self.energy.noise)
+        allowed = AGREEMENT_NATS * self.options.tolerance * self.decided
+        return math.sqrt(min(float(voxels) / AGREEMENT**2, float(nats) / allowed))
 
     def _points(self, cells: tuple[int, ...]) -> Tensor:
         """The map so far, on any cells."""

@@ -15,7 +15,7 @@ from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.jacobian import determinant
-from ..parallel import in_order
+from ..parallel import in_order, torch_has_the_cores
 from .agreement import believed
 from .eigensolver import eigenpairs
 from .hessian import Hessian
@@ -118,6 +118,7 @@ class Posterior:
         return same_kind(tensor, self.match.map)
 
 
+@torch_has_the_cores()
 def posterior(
     match: Registration,
     *,

@@ -16,6 +16,7 @@ from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.spline import Spline
 from ..geometry.spline_periodic import PeriodicSpline
+from ..parallel import torch_has_the_cores
 from .affine import as_rows, as_square
 from .continuation import Continuation
 from .deformation import transform
@@ -69,6 +70,7 @@ class Registration:
         return same_kind(read_at(index, as_points(points, self.grid, index)), points)
 
 
+@torch_has_the_cores()
 def register(
     source: Array,
     target: Array,
