@@ -82,9 +82,12 @@ def isolated(job, *arguments, limit=600, threads=1, fresh=False):
 
 
 def _run(sender, threads, job, arguments):
+    from mermaid_sepda.parallel import torch_has_the_cores
     from mermaid_sepda.plugin.quiet import quiet
 
     torch.set_num_threads(threads)
+    with torch_has_the_cores():  # After a fork this restarts the BLAS threads, which spin for a moment.
+        time.sleep(0.3)
     watch = Stopwatch()
     try:
         with quiet():

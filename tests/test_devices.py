@@ -10,6 +10,7 @@ from mermaid_sepda import GaussianKernel, estimate, moments, register, simulate
 from mermaid_sepda.dynamics.flow import Flow, Model
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.spline import Spline
+from mermaid_sepda.uncertainty import descent
 from mermaid_sepda.uncertainty.posterior import posterior
 from tests.elsewhere import DEVICE, SecondDevice, on_both
 from tests.phantoms import corners, phantom, swirl
@@ -89,6 +90,13 @@ def test_replayed_batches_are_those_drawn_one_by_one():
     many = draw(count=40_000).maps
     assert torch.equal(many[-3:], draw(count=3, first=39_997).maps)
     assert not torch.equal(many[-1], many[-2])
+
+
+def test_registration_on_growing_samples(monkeypatch):
+    monkeypatch.setattr(descent, "POINTS_PER_UNKNOWN", 0.5)
+    image, noise, momentum = scene((48, 44))
+    target = simulate(image, noise, momentum / 2, seed=0).images[0]
+    agree(*on_both(lambda d: register(image.to(d), target.to(d), tolerance=0.1).warped), 0.02)
 
 
 def test_the_stand_in_refuses_what_a_gpu_would():

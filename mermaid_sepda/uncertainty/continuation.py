@@ -20,9 +20,7 @@ ROUGHER = 0.3  # off the exponent. The estimate of the prior stalls less when it
 COARSE_ROUNDS, ROUNDS, REFINEMENTS = 3, 12, 2
 STEPS_A_ROUND = 25  # The time step is chosen anew between rounds, before a growing velocity makes it unstable.
 CHEAP_MODES, WORTH_NARROWING = 600, 0.75  # A wide band is cut to what the fitted prior needs.
-SETTLED = (
-    0.28  # times the fourth root of the tolerance: a relative change in the number of unknowns that the images decide
-)
+SETTLED = 0.28  # times the tolerance's fourth root: a relative change in how many unknowns the images decide
 SLACK = 3  # times the tolerance, for the solves that only lead up to the last
 GROWTH = 5  # from one sample of the voxels to the next
 MUCH_MORE = 2.5  # If they say this much more than the last, the prior is learnt again on them.
@@ -107,6 +105,14 @@ class Continuation(Descent):
     def _likeliest_prior(self, quieter: float) -> Prior:
         return likeliest_prior(self.prior, self.unknowns[:, self.grid.dim + 1 :], self.information, quieter, REACH)
 
+    def _land(self) -> float:
+        """Reads the traced map on as many cells as are compared, and returns its least determinant."""
+        cells = Grid(self.pair.cells, self.pair.step)
+        positions = mesh(self.grid.cells(cells.shape), self.displacement)
+        self.landed = resample(self.displacement, cells.shape).add_(positions)
+        self.determinant = jacobian_determinant(self.landed, cells).div_(cells.scale**cells.dim)
+        return float(self.determinant.min())
+
     def _finish(self) -> str | None:
         """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
         last_gap, refinements = math.inf, 0
@@ -117,13 +123,7 @@ class Continuation(Descent):
                 self._learn_prior()
                 self.pose()
                 solved = self.solve(1, 4 * STEPS_A_ROUND)
-            gap = self.trace()
-            grid = Grid(self.pair.cells, self.pair.step)
-            self.landed = resample(self.displacement, grid.shape).add_(
-                mesh(self.grid.cells(grid.shape), self.displacement)
-            )
-            self.determinant = jacobian_determinant(self.landed, grid).mul_(grid.scale**-grid.dim)
-            least = float(self.determinant.min())
+            gap, least = self.trace(), self._land()
             if solved and gap < 1 and least > LEAST_DETERMINANT:
                 return None
             if self.exhausted:

@@ -47,6 +47,8 @@ class Options:
 class Descent:
     """`images` are the source, the target and the mask. `whole` is a stage's pair, and `pair` the part in use."""
 
+    preconditioner: Preconditioner
+
     def __init__(self, grid: Grid, kernel: Kernel, images: tuple[Tensor, Tensor, Tensor], options: Options) -> None:
         self.grid, self.options, self.images = grid, options, images
         self.history: list[float] = []

@@ -5,8 +5,7 @@ of the Fourier modes, weighted by the image's structure tensor. The modes that t
 densely and factorised; the rest keep a diagonal.
 
 That holds far better for the velocity at half time than for the initial one, whose short waves drive long ones as the
-geodesic unfolds. So steps are worked out at half time and carried back by the linearised EPDiff equation, which about
-halves the iterations on real pairs.
+geodesic unfolds. So steps are worked out at half time and carried back by the linearised EPDiff equation.
 """
 
 import math
@@ -32,9 +31,8 @@ def structure(energy: Energy, state: State, cells: tuple[int, ...]) -> Float[Ten
     pair, grid = energy.pair, energy.pair.grid
     matrix = state.shot.matrix[:, 1:]
     slopes = matrix.mT @ pair.whitening(state.residual.slopes).flatten(1)
-    places = (state.shot.landed + per_axis(grid.step, matrix) / 2).mul_(
-        per_axis(np.divide(cells, grid.period).tolist(), matrix)
-    )
+    density = per_axis(cells, matrix) / per_axis(grid.period, matrix)
+    places = (state.shot.landed + per_axis(grid.step, matrix) / 2).mul_(density)
     index = torch.zeros_like(places[0], dtype=torch.int32)
     for place, size in zip(places.floor_(), cells, strict=True):
         index.mul_(size).add_(place.remainder_(size).int())
@@ -83,7 +81,9 @@ class Preconditioner:
     def _solve(self, tables: Tensor) -> Tensor:
         dense, solved = tables[..., : self.columns], tables / self.diagonal
         half = torch.linalg.solve_triangular(self.factor, dense.reshape(-1, len(self.factor)).mT, upper=False)
-        solved[..., : self.columns] = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).mT.view_as(dense)
+        solved[..., : self.columns] = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).mT.reshape(
+            dense.shape
+        )
         return solved
 
 
