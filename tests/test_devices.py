@@ -1,7 +1,5 @@
 """The core gives on a GPU what it gives on the CPU. Without one, a stand-in still finds misplaced tensors."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -81,15 +79,6 @@ def test_the_time_loop_never_waits_for_the_host():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)
-
-
-@needs_gpu
-def test_replayed_batches_are_those_drawn_one_by_one():
-    image, noise, momentum = scene((24, 20))
-    draw = partial(simulate, image.cuda(), noise, momentum.cuda(), seed=0)
-    many = draw(count=40_000).maps
-    assert torch.equal(many[-3:], draw(count=3, first=39_997).maps)
-    assert not torch.equal(many[-1], many[-2])
 
 
 def test_registration_on_growing_samples(monkeypatch):

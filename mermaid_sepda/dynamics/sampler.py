@@ -1,7 +1,6 @@
 """Draws images and maps from the stochastic EPDiff and advection equations."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +18,12 @@ from ..geometry.separable import partials
 from ..geometry.spline import Spline
 from ..noise.families import Noise, as_noise
 from ..parallel import Client, in_order, torch_has_the_cores
-from ..replay import Replay
 from .flow import Model, TracedFlow
 from .inputs import as_momentum, drift_of, positive, whole
 from .paths import GivenPaths, SeededPaths
 from .resolution import resolve
 
 MAX_RESULT_VALUES = 2**32
-GRAPH, BUDGET = 1, 2**22
 SAFE_STRETCH = 0.25
 """A map whose determinant stays above this at the nodes cannot fold between them, at the resolution checked."""
 CARRYING_EFFORT = 32
@@ -92,8 +89,6 @@ def simulate(
         raise InputError(f"count {len(paths)} gives over {MAX_RESULT_VALUES} values: draw them in parts with `first`.")
 
     drawer = Drawer(model, Spline(image), paths.probes(4 if grid.dim == 2 else 1), tolerance)
-    if client is None and len(paths) > 2 * drawer.batch and GRAPH:
-        drawer.carry = Replay(drawer.carry)
     images, maps = image.new_empty(len(paths), *grid.shape), image.new_empty(len(paths), grid.dim, *grid.shape)
     done, batches = 0, math.ceil(len(paths) / drawer.batch)
     for some_images, some_maps in in_order(drawer.draw, paths.batches(drawer.batch), batches, image, client):
@@ -107,7 +102,7 @@ class Drawer:
 
     def __init__(self, model: Model, template: Spline, probes: Tensor, tolerance: float) -> None:
         self.model, self.template, self.tolerance, grid = model, template, tolerance, model.grid
-        budget = 2**16 if model.like.is_cpu else BUDGET
+        budget = 2**16 if model.like.is_cpu else 2**22
         try:
             self.flow = resolve(model, model.pushes(probes), tolerance, effort=CARRYING_EFFORT)
             size = min(budget // math.prod(self.flow.band.nodes), 16 * budget // math.prod(grid.shape))
@@ -115,7 +110,6 @@ class Drawer:
             self.flow = resolve(model, model.pushes(probes), tolerance, TracedFlow)
             size = 2 * budget // math.prod(grid.shape)
         self.batch = max(1, min(size, budget // 256))
-        self.carry: Callable[[Tensor], Tensor] = self.flow.displacements
         self.identity = grid.identity(model.like)
 
     def draw(self, increments: Float[Tensor, "n steps p d"], wanted: slice) -> tuple[Tensor, Tensor]:
@@ -124,7 +118,7 @@ class Drawer:
         if isinstance(flow, TracedFlow):
             maps, doubtful = flow.at(pushes, grid.axes) + self.identity, pushes.new_ones(len(pushes), dtype=torch.bool)
         else:
-            moved = self.carry(pushes)
+            moved = flow.displacements(pushes)
             maps = flow.band.interpolate(moved).add_(self.identity)
             doubtful = ~(stretch(partials(flow.band.local, moved.detach())).flatten(1).amin(1) > SAFE_STRETCH)
         maps, pushes = maps[wanted], pushes[wanted]
