@@ -57,11 +57,9 @@ def _error(noise, inputs):
     if not np.array_equal(noise.centres, truth.centres):
         return f"{len(noise.centres)} profiles fitted"
     table = noise.table(torch.empty(0), truth.centres.shape[1]).numpy()
-    error, unseen = (
-        relative_error(table, np.broadcast_to(truth.amplitudes[:, None], table.shape)),
-        (table == 0).all((0, 2)),
-    )
-    return f"error {error:.3f}" + f", {unseen.sum()} profiles at 0" * bool(unseen.any())
+    error = relative_error(table, np.broadcast_to(truth.amplitudes[:, None], table.shape))
+    unseen = (table == 0).all((0, 2)).sum()
+    return f"error {error:.3f}, {unseen} profiles at 0" if unseen else f"error {error:.3f}"
 
 
 def _estimate(watch, inputs, mode):

@@ -54,7 +54,7 @@ def test_tangent_matches_finite_differences_and_its_adjoint(shape, nodes, count,
     assert is_small(changes) == (count == 1)
     path, ahead, behind = (Geodesic(band, 3, coarse + h * changes[-1], mapped) for h in (0, 1e-6, -1e-6))
     pushed = path.tangent(changes)
-    torch.testing.assert_close(pushed[-1], (ahead.end - behind.end) / 2e-6, rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(pushed[-1], (ahead.end - behind.end) / 2e-6, rtol=1e-5, atol=1e-8)
     assert float((path.adjoint(forces) * changes).sum()) == pytest.approx(float((forces * pushed).sum()), rel=1e-10)
 
 

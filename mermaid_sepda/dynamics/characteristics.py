@@ -17,9 +17,9 @@ from .shooting import Geodesic, stable_steps
 class Characteristics:
     """The velocity along the geodesic from `momentum`, and the paths that points take through it."""
 
-    def __init__(self, band: Band, momentum: Float[Tensor, "d *nodes"], steps: int | None = None) -> None:
+    def __init__(self, band: Band, momentum: Float[Tensor, "d *nodes"]) -> None:
         self.band = band
-        self.steps = steps or max(2, math.ceil(0.6 * stable_steps(band, momentum)))
+        self.steps = max(2, math.ceil(0.6 * stable_steps(band, momentum)))
         # Each step along a path also reads the velocity halfway.
         momenta = Geodesic(band, 2 * self.steps, momentum, mapped=False).momenta
         self.velocities = [PeriodicSpline(band.smooth(m), band.grid) for m in momenta]

@@ -60,8 +60,7 @@ class _Quadrature(torch.autograd.Function):
         slopes = centre.new_zeros(2, dim + 1, dim * size * traced)
         chunk = max(1, POINTS_AT_ONCE // size)
         for z, w in zip(points.split(chunk), weights.split(chunk), strict=True):
-            places = (z @ affine).view(-1, dim, size)
-            value, gradient = template.value_and_gradient(places) if traced else (template(places), places)
+            value, gradient = template.value_and_gradient((z @ affine).view(-1, dim, size))
             value = value - base
             sums += torch.stack([w @ value, w @ value.square()])
             if traced:

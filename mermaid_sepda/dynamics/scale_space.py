@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.spline import MARGIN, Spline
+from ..noise.families import BSplineNoise
 from .quadrature import MAX_ORDER, read_moments
 
 LEAST_BLUR, RATIO = 0.25, 1.6
@@ -89,8 +90,8 @@ def _squared(coefficients: Tensor) -> Tensor:
     """The coefficients of the spline nearest to the square of this one, which the voxels alone would alias."""
     readings = []
     for size in coefficients.shape:
-        distance = abs(np.linspace(0, size - 1, round(OVERSAMPLING * size))[:, None] - np.arange(-1, size + 1))
-        readings.append(_held((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3, 1) / 6)
+        offsets = np.linspace(0, size - 1, round(OVERSAMPLING * size))[:, None] - np.arange(-1, size + 1)
+        readings.append(_held(BSplineNoise.bump(torch.from_numpy(offsets**2)).numpy(), 1))
     fine = separable.apply(separable.tensors(readings, coefficients), coefficients).square_()
     fits = [np.asarray(np.linalg.solve(reading.T @ reading, reading.T), float) for reading in readings]
     return separable.apply(separable.tensors(fits, fine), fine)

@@ -49,7 +49,8 @@ class Geodesic:
         self.band, self.steps, self.dim, self.mapped = band, steps, len(band.nodes), mapped
         self._stages: list[_Stage] = []
         self._small = is_small(momentum)
-        self.end = self._integrate(self._decay, [momentum, torch.zeros_like(momentum)][: 1 + mapped])[-1]
+        start = [momentum, torch.zeros_like(momentum)] if mapped else [momentum]
+        self.end = self._integrate(self._decay, start)[-1]
 
     @property
     def halfway(self) -> Tensor:
@@ -63,15 +64,13 @@ class Geodesic:
 
     def tangent(self, changes: Float[Tensor, "*n d nodes"]) -> Tensor:
         """From changes of the initial momentum to those of `end`."""
-        return self._replay(self._tangent_decay, self._stages, [changes, torch.zeros_like(changes)][: 1 + self.mapped])[
-            -1
-        ]
+        start = [changes, torch.zeros_like(changes)] if self.mapped else [changes]
+        return self._replay(self._tangent_decay, self._stages, start)[-1]
 
     def adjoint(self, forces: Float[Tensor, "*n d nodes"]) -> Tensor:
         """From gradients in `end` to those in the initial momentum."""
-        return self._replay(
-            self._adjoint_decay, self._stages[::-1], [torch.zeros_like(forces), forces][-1 - self.mapped :]
-        )[0]
+        last = [torch.zeros_like(forces), forces] if self.mapped else [forces]
+        return self._replay(self._adjoint_decay, reversed(self._stages), last)[0]
 
     def _decay(self, band: Band, m: Field, u: Field = None) -> State:
         velocity, derivatives = band.smooth(m), band.spectral

@@ -33,11 +33,11 @@ STEPS = 8
 def roughness(model: Model, variances: Tensor, freedom: Freedom) -> Float[Tensor, " q"]:
     """For each variance, (amplitude / width)^2 of all the profiles at its place."""
     grid = model.grid
-    cells = [max(16, math.ceil(p / model.noise.lengths(grid).min())) for p in grid.period]
+    lengths = model.noise.lengths(grid)
+    cells = [max(16, math.ceil(p / lengths.min())) for p in grid.period]
     profiles = model.noise.profiles(grid, grid.cells(cells), variances).flatten(1).square()
-    lengths = torch.from_numpy(model.noise.lengths(grid)).to(variances)
     table = freedom.table(variances)
-    local = (table.mean((0, 2)) / lengths**2) @ profiles
+    local = (table.mean((0, 2)) / variances.new_tensor(lengths**2)) @ profiles
     return (profiles @ local / profiles.square().sum(1).clamp_min(1e-9))[:, None].expand_as(table).flatten()
 
 

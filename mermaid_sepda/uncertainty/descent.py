@@ -125,10 +125,8 @@ class Descent:
     def trace(self) -> float:
         """Shoots finely, and corrects the solver's map by that. Returns the gap closed, over the largest allowed."""
         self.deformation = self.deformation.with_stable_steps(self.unknowns)
-        self.paths, cells = (
-            self.deformation.characteristics(self.unknowns),
-            self.deformation.quadrature(self.grid.shape),
-        )
+        self.paths = self.deformation.characteristics(self.unknowns)
+        cells = self.deformation.quadrature(self.grid.shape)
         self.displacement = self.paths.displacement(cells)
         self.defect = self.displacement - resample(self.deformation.geodesic(self.unknowns).end, cells)
         pair = self.energy.pair

@@ -81,10 +81,8 @@ class Woodbury:
         that only faint ones share a row with strong ones.
         """
         dim, columns = self.hessian.state.z.shape
-        lap, seat = (
-            x.view(columns, dim).T.flatten()
-            for x in torch.unravel_index(torch.arange(dim * columns), (dim * columns, count))
-        )
+        turns = torch.arange(dim * columns).view(columns, dim).T.flatten()
+        lap, seat = turns // count, turns % count
         owners = torch.where(lap % 2 == 0, seat, count - 1 - seat)
         signs = 2 * torch.randint(2, owners.shape, generator=generator) - 1
         return ((owners == rows[:, None]) * signs for rows in torch.arange(count).split(ROWS))
