@@ -88,12 +88,12 @@ def mermaid_product_seconds(source, momentum):
 
 def dense_covariance(post):
     """`post.covariance` without a low-rank step or probes: the Hessian in full, inverted in float64."""
-    hessian, roughness = post.woodbury.hessian, post.woodbury.roughness
-    matrix = (hessian @ torch.eye(hessian.size).to(hessian.state.z)).double()
+    hessian, scale = post.woodbury.hessian, post.woodbury.prior_scale
+    matrix = (hessian @ torch.eye(hessian.size).to(hessian.stage.unknowns)).double()
     values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
-    root = (vectors * ((roughness + values).sqrt() / (1 + values))).mT.contiguous().to(hessian.state.z)
+    root = (vectors * ((scale + values).sqrt() / (1 + values))).mT.contiguous().to(hessian.stage.unknowns)
     cells = sum(torch.einsum("ni...,nj...->ij...", part, part).double() for part in hessian.fields(root))
-    voxels = separable.apply([m.double() for m in hessian.to_pair], cells).movedim((0, 1), (-2, -1))
+    voxels = separable.apply([m.double() for m in hessian.to_points], cells).movedim((0, 1), (-2, -1))
     return voxels.cpu().numpy() * post.grid.scale**2
 
 
@@ -115,7 +115,7 @@ def brain():
     post, seconds = timed(lambda: sepda.posterior(match))
     print(f"brain, posterior               {seconds:6.2f} s  rank {len(post.eigenvalues)}", end="")
     print(f"  worst SD error against dense {worst_sd_error(post, target > 0.1):.1%}")
-    hessian = Hessian(match.energy, match.state)
+    hessian = Hessian(match.stage)
     vectors = torch.randn(128, hessian.size)
     ours = timed(lambda: hessian @ vectors, 3)[1] / len(vectors)
     theirs = mermaid_product_seconds(source, np.load(data_folder() / "brain_pair/case.npz")["momentum"])

@@ -18,7 +18,7 @@ import torch
 from scipy.sparse import linalg
 
 import mermaid_sepda as sepda
-from mermaid_sepda.uncertainty.eigensolver import eigenpairs
+from mermaid_sepda.solvers.eigensolver import eigenpairs
 
 from . import cases
 from .registration import brain_pair, timed
@@ -36,7 +36,7 @@ def eigsh():
         found = eye - rows.T * (values / (1 + values)) @ rows
         return float(torch.linalg.matrix_norm(found - torch.linalg.inv(eye + dense), 2))
 
-    scale = match.energy.sd.expand_as(match.state.z).flatten()[: hessian.size]
+    scale = match.stage.sd
     pairs, ours = timed(lambda: eigenpairs(hessian.__matmul__, scale, 0.3, torch.Generator().manual_seed(0)), 3)
     exact = torch.linalg.eigvalsh(dense)
     rank = int((exact / (1 + exact) > error(*pairs)).sum())

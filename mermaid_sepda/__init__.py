@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from .plugin.laplace_intake import posterior as posterior
     from .plugin.results import fitted_noise as fitted_noise
     from .plugin.results import noise_fit as noise_fit
+    from .registration.register import Registration as Registration
+    from .registration.register import register as register
     from .report.record import load_noise as load_noise
     from .report.result import load_result as load_result
     from .uncertainty.posterior import Posterior as Posterior
-    from .uncertainty.registration import Registration as Registration
-    from .uncertainty.registration import register as register
 
 _HOMES = {
     "Moments": "dynamics.moments",
@@ -59,8 +59,8 @@ _HOMES = {
     "load_noise": "report.record",
     "load_result": "report.result",
     "Posterior": "uncertainty.posterior",
-    "Registration": "uncertainty.registration",
-    "register": "uncertainty.registration",
+    "Registration": "registration.register",
+    "register": "registration.register",
 }
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still report a misspelt name

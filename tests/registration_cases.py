@@ -1,6 +1,6 @@
 """Small pairs whose true map comes from the independent sampler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -76,6 +76,14 @@ def matched(shape=FLAT, spacing=None, seed=0, dtype=np.float32):
 def _matched(shape, spacing, seed, dtype):
     case = known(shape, spacing, seed)
     return sepda.register(case.source.astype(dtype), case.target.astype(dtype), spacing)
+
+
+def whitened_stage():
+    """A fit in float64, under the likelihood of the unregistered images, whose residual has long waves."""
+    stage = matched(dtype=np.float64).stage
+    likelihood = stage.likelihood.fitted(stage.images.compare(stage.shooting.affine.positions[None]), 1.0)
+    assert likelihood.whitening is not None
+    return replace(stage, likelihood=likelihood)
 
 
 @cache

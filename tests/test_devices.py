@@ -8,7 +8,7 @@ from mermaid_sepda import GaussianKernel, estimate, moments, register, simulate
 from mermaid_sepda.dynamics.flow import Flow, Model
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.spline import Spline
-from mermaid_sepda.uncertainty import descent
+from mermaid_sepda.registration import continuation
 from mermaid_sepda.uncertainty.posterior import posterior
 from tests.elsewhere import DEVICE, SecondDevice, on_both
 from tests.phantoms import corners, phantom, swirl
@@ -82,7 +82,7 @@ def test_the_time_loop_never_waits_for_the_host():
 
 
 def test_registration_on_growing_samples(monkeypatch):
-    monkeypatch.setattr(descent, "POINTS_PER_UNKNOWN", 0.5)
+    monkeypatch.setattr(continuation, "POINTS_PER_UNKNOWN", 0.5)
     image, noise, momentum = scene((48, 44))
     target = simulate(image, noise, momentum / 2, seed=0).images[0]
     agree(*on_both(lambda d: register(image.to(d), target.to(d), tolerance=0.1).warped), 0.02)

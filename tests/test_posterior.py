@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -11,19 +9,15 @@ import mermaid_sepda as sepda
 from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
+from mermaid_sepda.solvers.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty import woodbury
-from mermaid_sepda.uncertainty.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import Unfolding
-from tests.registration_cases import FLAT, SOLID, believed, known, matched, read, voxels
+from tests.registration_cases import FLAT, SOLID, believed, known, matched, read, voxels, whitened_stage
 
 
 def normals(*shape):
     return torch.randn(*shape, generator=torch.manual_seed(0), dtype=torch.float64)
-
-
-def map_at(energy, z):
-    return energy(z).shot.points
 
 
 def distances(post, truth, inside):
@@ -34,10 +28,7 @@ def distances(post, truth, inside):
 
 @pytest.fixture(scope="module")
 def hessian():
-    match = matched(dtype=np.float64)
-    pair = match.energy.pair
-    energy = replace(match.energy, pair=pair.whitened_for(pair.residual(pair.positions))[0])
-    return Hessian(energy, energy(match.state.z))
+    return Hessian(whitened_stage())
 
 
 def test_adjoint_identity_and_symmetry(hessian):
@@ -49,14 +40,12 @@ def test_adjoint_identity_and_symmetry(hessian):
 
 
 def test_hessian_is_the_curvature_of_the_whitened_residual(hessian):
-    energy, state, x = hessian.energy, hessian.state, normals(1, hessian.size)
-    step = 1e-6 * x.view_as(state.z)
-    moved = (map_at(energy, state.z + step) - map_at(energy, state.z - step)) / 2e-6
-    (fields,) = hessian.fields(x)
-    torch.testing.assert_close(separable.apply(hessian.to_pair, fields[0]), moved, rtol=0, atol=1e-3 * moved.std())
-    change = energy.pair.whitening((state.residual.slopes * moved).sum(0))
-    assert energy.pair.whitening.excess > 0
-    assert float(x @ (hessian @ x).mT) == pytest.approx(float(change.square().sum()) / energy.noise, rel=1e-3)
+    stage, x = hessian.stage, normals(1, hessian.size)
+    ahead, behind = (stage.shooting(stage.unknowns + h * x * stage.sd).points[0] for h in (1e-6, -1e-6))
+    moved, (fields,) = (ahead - behind) / 2e-6, hessian.fields(x)
+    torch.testing.assert_close(separable.apply(hessian.to_points, fields[0]), moved, rtol=0, atol=1e-3 * moved.std())
+    change = stage.state.misfit.whitening((stage.state.slopes[0] * moved).sum(0))
+    assert float(x @ (hessian @ x).mT) == pytest.approx(float(change.square().sum()), rel=1e-3)
 
 
 @given(st.integers(1, 200), st.floats(0.05, 2), st.sampled_from([0.0, 1.0, 1e8]), st.sampled_from([0.01, 0.3]))
@@ -87,11 +76,11 @@ def test_low_rank_covariance_matches_a_dense_float64_one(dtype, probes, monkeypa
     post = sepda.posterior(sepda.register(case.source.astype(dtype), case.target, **options))
     assert (post.woodbury.hessian.size > probes) == (probes == 600)
     exact = sepda.register(case.source.astype(float), case.target, **options)
-    hessian = Hessian(exact.energy, exact.state)
+    hessian = Hessian(exact.stage)
     eye = torch.eye(hessian.size).double()
-    jacobian = separable.apply(hessian.to_pair, torch.cat(list(hessian.fields(eye))))
-    image = (jacobian * exact.state.residual.slopes).sum(1).flatten(1)
-    matrix = image @ image.mT / exact.energy.noise
+    jacobian = separable.apply(hessian.to_points, torch.cat(list(hessian.fields(eye))))
+    image = (jacobian * exact.stage.state.slopes).sum(1).flatten(1)
+    matrix = image @ image.mT
     mixed = torch.linalg.solve(eye + matrix, jacobian.flatten(1)).view_as(jacobian)
     dense = (mixed * jacobian).sum(0).sqrt().numpy() * case.grid.scale
     ours = np.sqrt(np.diagonal(post.covariance, 0, -2, -1) - post.unresolved_sd[..., None] ** 2)

@@ -7,7 +7,8 @@ from PIL import Image
 from scipy import ndimage
 
 import mermaid_sepda as sepda
-from tests.registration_cases import FLAT, SOLID, known, matched, read, rms, traced, voxels
+from mermaid_sepda.registration.barrier import Guard
+from tests.registration_cases import FLAT, SOLID, known, matched, read, rms, traced, voxels, whitened_stage
 
 
 def without_affine(match):
@@ -78,8 +79,8 @@ def test_nothing_off_the_mask_counts():
 def test_a_large_image_is_fitted_on_a_sample_and_finished_on_all_voxels():
     case = known((240, 224), noise=0.1)
     match = sepda.register(case.source, case.target)
-    assert match.energy.pair.thinned(16 * match.state.z.numel()).count < case.source.size / 2
-    assert match.energy.pair.count == case.source.size
+    assert match.stage.images.thinned(16 * match.stage.shooting.size).count < case.source.size / 2
+    assert match.stage.images.count == case.source.size
     assert match.noise_sd == pytest.approx(0.1, rel=0.05)
     assert case.error(match.map) < 0.1
 
@@ -135,19 +136,17 @@ def test_a_shape_that_cannot_be_matched_does_not_fold():
     disc, ring = np.hypot(x, y) < 14, (abs(np.hypot(x, y) - 12) < 4) & ((x < 0) | (abs(y) > 4))
     match = sepda.register(disc, ring, affine=False)
     assert match.jacobian.min() > 0.2
-    assert np.square(match.warped - ring).mean() < (disc != ring).mean()
+    assert np.square(match.warped - ring).mean() < 0.66 * (disc != ring).mean()
 
 
 def test_gradient_matches_finite_differences():
-    match = matched(dtype=np.float64)
-    pair = match.energy.pair
-    pair, _ = pair.whitened_for(pair.residual(pair.positions))
-    energy, z = replace(match.energy, pair=pair, squeeze=0.95), 0.8 * match.state.z
-    assert pair.whitening.excess > 0
-    assert energy(z).barrier.determinant.min() < 0.95
-    for change in torch.randn(3, *z.shape, generator=torch.manual_seed(0)).double():
-        slope = (energy(z + 1e-7 * change).energy - energy(z - 1e-7 * change).energy) / 2e-7
-        assert float((energy(z).gradient * change).sum()) == pytest.approx(slope, rel=1e-5)
+    stage = whitened_stage()
+    guarded = replace(stage.shooting, guard=Guard(stage.shooting.guard.stiffness, 0.95))
+    problem, point = replace(stage.state.problem, transform=guarded), 0.8 * stage.unknowns
+    assert problem(point).warp.barrier.determinant.min() < 0.95
+    for change in torch.randn(3, *point.shape, generator=torch.manual_seed(0)).double() * stage.sd:
+        slope = (problem(point + 1e-7 * change).value - problem(point - 1e-7 * change).value) / 2e-7
+        assert float((problem(point).gradient * change).sum()) == pytest.approx(float(slope), rel=1e-5)
 
 
 def test_results_are_of_the_kind_given():

@@ -16,12 +16,12 @@ from ..noise.lattices import hexagonal_lattice
 from ..plugin.image_io import Cohort, read_image, write_image, write_vectors
 from ..plugin.pairing import fit_in_mermaid
 from ..plugin.sections import ROOT
+from ..registration.register import register
 from ..report.figures import foreground, plot_maps
 from ..report.fit import profile_columns
 from ..report.folder import ResultFolder
 from ..report.record import describe, plain
 from ..report.tables import aligned
-from ..uncertainty.registration import register
 from .console import finish
 from .options import SettingsFile, described, on_device
 

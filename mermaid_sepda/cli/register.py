@@ -6,11 +6,11 @@ from typing import Any
 from ..errors import ConvergenceError
 from ..plugin.image_io import Cohort, read_image
 from ..plugin.image_io.cohort import Align
+from ..registration.register import register
 from ..report.folder import ResultFolder
 from ..report.record import describe
 from ..report.registration import add_labels, add_landmarks, add_match, add_posterior
 from ..uncertainty.posterior import posterior
-from ..uncertainty.registration import register
 from .console import finish, progress
 from .options import SettingsFile, described, on_device, read_labels, read_mask
 from .tables import read_landmarks

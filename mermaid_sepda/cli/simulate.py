@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..dynamics.sampler import simulate
 from ..errors import InputError
+from ..geometry.reading import nearest
 from ..plugin.image_io import Scan, read_image, write_image, write_map
 from ..plugin.image_io.cohort import Levels
 from ..report.figures import foreground, plot_maps
@@ -16,7 +17,6 @@ from ..report.folder import UNFINISHED, ResultFolder
 from ..report.progress import load_arrays, save_arrays
 from ..report.record import RECORD, describe, plain
 from ..report.result import load_result
-from ..uncertainty.reading import nearest
 from .cluster import connected
 from .console import finish, progress
 from .options import SettingsFile, described, on_device, read_labels

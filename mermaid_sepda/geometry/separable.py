@@ -46,6 +46,21 @@ def partials(derivatives: Sequence[Field], field: Field) -> list[Field]:
     return [along(derivatives[axis], field, axis) for axis in range(-len(derivatives), 0)]
 
 
+def gram(
+    weight: Tensor, left: Sequence[Tensor], right: Sequence[Tensor], rows: NDArray[np.intp], columns: NDArray[np.intp]
+) -> Tensor:
+    """sum(weight * f * h) over the points, `[..., l, r]` for a weight `[..., *points]`.
+
+    Each f is a tensor product of one column of each of `left`, which `rows` `[d, l]` names; each h is likewise one of
+    `right`, which `columns` `[d, r]` names.
+    """
+    sums = apply([(a[:, :, None] * b[:, None]).flatten(1).T for a, b in zip(left, right, strict=True)], weight)
+    strides = np.append(np.cumprod(sums.shape[: -len(left) : -1])[::-1], 1)
+    starts = (strides * [b.shape[1] for b in right]) @ rows
+    index = torch.from_numpy(starts[:, None] + strides @ columns).to(weight.device)
+    return sums.flatten(-len(left)).index_select(-1, index.flatten()).unflatten(-1, index.shape)
+
+
 def tensors(matrices: Sequence[Matrix], like: Tensor) -> list[Tensor]:
     """The matrices on the dtype and device of `like`, less entries so small that they would breed slow denormals."""
     floor = 1e-3 * torch.finfo(like.dtype).eps

@@ -1,5 +1,6 @@
 """Cubic B-spline interpolation with its own gradient, in any dimension."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
@@ -29,12 +30,18 @@ def _prefilter(size: int) -> separable.Matrix:
 class Spline:
     """The cubic interpolant of one image `[*grid]`, or of a batch `[n, *grid]` when `dim` says so.
 
-    Points are `[n, d, ...]` in voxel indices; with a batch, image i is read at points i. Outside the image the
-    border values go on, as in SciPy's mode "nearest". Calls are differentiable in the points and the image.
+    Points are `[n, d, ...]`; with a batch, image i is read at points i. They are voxel indices, unless the voxels
+    stand at `origin + index * step`. Outside the image the border values go on, as in SciPy's mode "nearest". Calls
+    are differentiable in the points and the image.
     """
 
-    def __init__(self, image: Tensor, dim: int | None = None) -> None:
+    frame: tuple[Sequence[float], Sequence[float]] | None = None
+
+    def __init__(
+        self, image: Tensor, dim: int | None = None, origin: Sequence[float] = (), step: Sequence[float] = ()
+    ) -> None:
         shape = image.shape[-(dim or image.dim()) :]
+        self.frame = (origin, step) if step else None
         matrices = separable.tensors([_prefilter(n) for n in shape], image)
         coefficients = separable.apply(matrices, image.reshape(-1, *shape))
         # The prefilter's tails decay into a zero background as denormals, which are slow to multiply.
@@ -55,20 +62,28 @@ class Spline:
         return self.value_and_gradient(points)[0]
 
     def value_and_gradient(self, points: Float[Tensor, "n d ..."]) -> tuple[Tensor, Float[Tensor, "n d ..."]]:
-        """The values, and their derivatives per voxel along each axis."""
+        """The values, and their derivatives along each axis."""
         flat = points.reshape(*points.shape[:2], -1)
+        origin, step = self.frame or ([0.0] * flat.shape[1], [1.0] * flat.shape[1])
         traced = torch.is_grad_enabled() and (points.requires_grad or self.coefficients.requires_grad)
         if points.is_cpu and not traced:
-            out = spline_loop.read(self.coefficients.detach(), flat.detach(), MARGIN)
-        elif points.is_cuda and HAS_TRITON and not traced:
-            from . import spline_gpu
-
-            out = spline_gpu.read(self.coefficients.detach(), flat.detach(), MARGIN)
+            offsets = [MARGIN - x / h for x, h in zip(origin, step, strict=True)]
+            out = spline_loop.read(self.coefficients.detach(), flat.detach(), [1 / h for h in step], offsets)
+        elif self.frame is None:
+            out = self._at_indices(flat, traced)
         else:
-            chunk = max(1, GATHERED_TAPS // (len(flat) * 4 ** flat.shape[1]))
-            out = torch.cat([self._gather(part) for part in flat.split(chunk, 2)], 2)
+            first, gap = flat.new_tensor([[0.0, *origin], [1.0, *step]])[..., None]
+            out = self._at_indices((flat - first[1:]) / gap[1:], traced) / gap
         out = out.view(len(points), -1, *points.shape[2:])
         return out[:, 0], out[:, 1:]
+
+    def _at_indices(self, points: Float[Tensor, "n d p"], traced: bool) -> Float[Tensor, "n 1+d p"]:
+        if points.is_cuda and HAS_TRITON and not traced:
+            from . import spline_gpu
+
+            return spline_gpu.read(self.coefficients.detach(), points.detach(), MARGIN)
+        chunk = max(1, GATHERED_TAPS // (len(points) * 4 ** points.shape[1]))
+        return torch.cat([self._gather(part) for part in points.split(chunk, 2)], 2)
 
     def _gather(self, points: Float[Tensor, "n d p"]) -> Float[Tensor, "n 1+d p"]:
         table = self.coefficients

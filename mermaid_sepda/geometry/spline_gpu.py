@@ -66,7 +66,7 @@ def _read(
 
 
 def read(coefficients: Tensor, points: Tensor, margin: int) -> Tensor:
-    """As `spline_loop.read`."""
+    """As `spline_loop.read`, at the indices `points + margin`."""
     count, dim, size = points.shape
     out = points.new_empty(count, dim + 1, size)
     shape = (1, *coefficients.shape[1:])[-3:]

@@ -78,7 +78,7 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
 
     Each block of points goes through three loops that all vectorise: weights, the leading axes, the last axis.
     """
-    margin, sixth, half, one = constants[0], constants[1], constants[2], constants[3]
+    sixth, half, one = constants[0], constants[1], constants[2]
     d, row, slab = len(shape), shape[-1], shape[-1] * shape[-2]
     weights, index = np.empty(8 * d * BLOCK, out.dtype), np.empty(BLOCK, np.int32)
     lines, planes = np.empty((d, BLOCK, 4), out.dtype), np.empty(32, out.dtype)
@@ -93,13 +93,13 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
                     type(one)(shape[axis] - 3),
                     np.int32(shape[axis]),
                 )
-                mine = weights[8 * axis * BLOCK :]
+                mine, scale, offset = weights[8 * axis * BLOCK :], constants[3 + axis], constants[3 + d + axis]
                 for p in range(size):
-                    shifted = x[p] + margin
+                    shifted = x[p] * scale + offset
                     held = min(shifted, top) if shifted > one else one  # NaN lands on the low edge.
                     cell = np.int32(held)
                     w, dw = _taps(held - type(one)(cell), sixth, half)
-                    free = one if held == shifted else one - one
+                    free = scale if held == shifted else one - one
                     index[p] = index[p] * length + cell - 1
                     _keep(mine, p, w, one)
                     _keep(mine, 4 * BLOCK + p, dw, free)
@@ -123,12 +123,12 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
                     target[p] = (w[0] * line[p, 0] + w[1] * line[p, 1]) + (w[2] * line[p, 2] + w[3] * line[p, 3])
 
 
-def read(coefficients: Tensor, points: Tensor, margin: int) -> Tensor:
-    """Values and slopes `[n, 1 + d, p]` of splines `[1 or n, *padded]` at points `[n, d, p]`."""
+def read(coefficients: Tensor, points: Tensor, scales: list[float], offsets: list[float]) -> Tensor:
+    """Values and slopes `[n, 1 + d, p]` of splines `[1 or n, *padded]` at the indices `points * scales + offsets`."""
     count, dim, size = points.shape
     out = points.new_empty(count, dim + 1, size)
     table = coefficients.flatten(1).contiguous().numpy()
-    constants = np.array([margin, 1 / 6, 1 / 2, 1], table.dtype)
+    constants = np.array([1 / 6, 1 / 2, 1, *scales, *offsets], table.dtype)
     arguments = table, tuple(coefficients.shape[1:]), points.contiguous().numpy(), out.numpy(), constants
     threads = max(1, min(torch.get_num_threads(), count * size // POINTS_PER_THREAD))
     cuts = [size * i // threads for i in range(threads + 1)]

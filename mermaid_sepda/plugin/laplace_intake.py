@@ -17,12 +17,13 @@ from ..geometry.arrays import as_tensor
 from ..geometry.grid import Grid
 from ..geometry.jacobian import jacobian_determinant
 from ..geometry.kernel import Kernel
+from ..geometry.pyramid import Level
+from ..registration.affine import moved
+from ..registration.modes import Modes, Synthesis
+from ..registration.problem import Images
+from ..registration.register import Registration, register
+from ..registration.squared_differences import unexplained
 from ..uncertainty import posterior as laplace
-from ..uncertainty.affine import as_rows
-from ..uncertainty.deformation import band_for, transform
-from ..uncertainty.pair import Pair
-from ..uncertainty.prior import Modes
-from ..uncertainty.registration import Registration, register
 from .quiet import quiet
 from .seams import innermost
 from .smoothers import create_smoother, kernel_of
@@ -123,7 +124,7 @@ def _refitted(optimizer: Any, index: int, source: Tensor, target: Tensor, grid: 
         theirs = _at_voxels(optimizer.get_map()[index], grid) / grid.scale
     else:
         modes = Modes(grid, kernel)
-        band = band_for(modes, len(modes), momentum, oversampling=2)
+        band = Synthesis.of(modes, len(modes), momentum, oversampling=2).band
         shot = Characteristics(band, band.restrict(momentum)).displacement(band.nodes)
         theirs = grid.identity(shot) + band.prolong(shot)
     if not jacobian_determinant(theirs, grid).min() > 0:
@@ -132,12 +133,10 @@ def _refitted(optimizer: Any, index: int, source: Tensor, target: Tensor, grid: 
         )
     fitted = register(source, target, grid.spacing, kernel=kernel, affine=False, momentum=momentum, start=start)
 
-    pair = Pair(grid, source / source.std(), target / target.std(), torch.ones_like(target))
-    still = pair.positions if start is None else transform(as_rows(start), pair.positions)
-    before, now, best = (
-        float(pair.residual(x).values.square().sum()) for x in (still, theirs, torch.as_tensor(fitted.map))
-    )
-    if now - best > max((1 - LEAST_PROGRESS) * (before - best), 0.1 * best, 1e-6 * target.numel()):
+    images, positions = Images.at(Level.tiling(grid), source[None], target[None]), grid.identity(source)
+    maps = positions if start is None else moved(start, positions, grid.dim), theirs, torch.as_tensor(fitted.map)
+    before, now, best = (float(unexplained(images.compare(x[None]))) for x in maps)
+    if now - best > max((1 - LEAST_PROGRESS) * (before - best), 0.1 * best, 1e-6):
         raise ConvergenceError(
             f"mermaid's registration has not converged, so it has no posterior: it leaves {now / best:.1f} times the "
             "mismatch of the nearest optimum. Run more iterations, or use epdiff_laplace."

@@ -10,10 +10,9 @@ from ..dynamics.characteristics import Characteristics
 from ..geometry.band import Band, resample
 from ..geometry.grid import Grid
 from ..geometry.spline_periodic import PeriodicSpline
-from ..uncertainty.affine import as_rows
-from ..uncertainty.deformation import band_for, transform
-from ..uncertainty.prior import Modes
-from ..uncertainty.registration import Registration, register
+from ..registration.affine import moved
+from ..registration.modes import Modes, Synthesis
+from ..registration.register import Registration, register
 from .laplace_intake import image_pairs, initial_affine, mermaid_kernel
 from .laplace_settings import read_laplace
 from .sections import record_section
@@ -75,10 +74,10 @@ class LaplaceNet(RegistrationNet):
     def _shoot(self, momentum: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
         grid, affine = self.grid, _rescaled(affine, 1 / self.grid.scale)
         modes = Modes(grid, self.kernel)
-        band = band_for(modes, len(modes), momentum, oversampling=2)
+        band = Synthesis.of(modes, len(modes), momentum, oversampling=2).band
         paths, identity = Characteristics(band, band.restrict(momentum)), grid.identity(momentum)
-        undone = transform(as_rows(torch.linalg.inv(affine)), identity)
-        forward = transform(as_rows(affine), identity + resample(paths.displacement(band.nodes), grid.shape))
+        undone = moved(torch.linalg.inv(affine), identity, grid.dim)
+        forward = moved(affine, identity + resample(paths.displacement(band.nodes), grid.shape), grid.dim)
         return forward, undone + PeriodicSpline(paths.displacement(band.nodes, inverse=True), grid)(undone)
 
     def get_variables_to_transfer_to_loss_function(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..estimation.study import LEAST_IMAGES
 from ..geometry.arrays import as_mask, as_tensor
 from ..geometry.grid import Grid
 from ..noise.families import Noise
-from ..uncertainty.registration import register
+from ..registration.register import register
 from .blur import ceiling_of, match_blur
 from .cohort import Cohort, read_array
 from .forward import Forward

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..geometry.reading import nearest
 from ..geometry.spline import Spline
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
+from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
-from ..uncertainty.reading import nearest
-from ..uncertainty.registration import Registration
 from .figures import PLANES, chart, foreground, plain_ticks, plot_convergence, plot_maps, viewing
 from .folder import ResultFolder
 from .record import plain

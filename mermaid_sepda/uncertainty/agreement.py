@@ -8,35 +8,37 @@ A fit lines up some unrelated texture by chance, which is how a wrong local opti
 almost none.
 """
 
-from dataclasses import replace
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .energy import Energy, State
-from .pair import Pair
+from ..registration.problem import State
 from .patches import Patches
 
-CHANCE, SURE = 0.6, 0.92  # shares that count as none, and in full
+CHANCE, SURE = 0.6, 0.92
+"""Shares that count as none, and in full. A fit to unrelated texture reaches the first."""
 LEAST_TRUST = 0.02
-DOUBT = 1.5  # standard errors by which a share must fall short of 1
-LOUD = 1.3  # times the mean variance; white noise stays below it
+"""Keeps the Hessian's weights positive."""
+DOUBT = 1.5
+"""Standard errors by which a share must fall short of 1, so that white noise leaves the edges alone."""
+LOUD = 1.3
+"""Times the mean variance. A patch of white noise stays below it."""
 POOLING = 0.1
+"""A patch with this share of the typical edges is drawn halfway to the whole image."""
 
 
-def believed(energy: Energy, state: State) -> State:
-    """`state` with the image gradient that the posterior counts on."""
-    pair, residual = energy.pair, state.residual
-    edges = residual.slopes.square().sum(0)
+def shared_slopes(state: State) -> Float[Tensor, "d *grid"]:
+    """The slopes of the standardised residual, as far as the posterior counts on them."""
+    slopes, misfit, at = state.slopes[0], state.misfit, state.comparison
+    edges = slopes.square().sum(0)
     if not edges.sum() > 0:
-        return state
-    patches, squares = Patches(pair.grid, edges), edges * residual.values.square()
+        return slopes
+    patches, squares = Patches(at.level.grid, edges), edges * misfit.residual[0].square()
     variance = (squares.sum() / edges.sum()).clamp_min(1e-12)
     louder = (patches.ratio(squares, edges, variance, POOLING) / (LOUD * variance)).clamp_min(1)
 
-    own = _slopes(pair, pair.whitening(residual.gain * residual.warped * pair.weight))
-    missed = _slopes(pair, residual.values)
+    own = _slopes(misfit.whiten(misfit.weights.sqrt() * at.warped)[0], at.weight[0], at.level.step)
+    missed = _slopes(misfit.residual[0], at.weight[0], at.level.step)
     pairs = (own, own), (own, missed), (missed, missed)
     tensors = [torch.stack([patches.mean(row * b) for row in a]).movedim((0, 1), (-2, -1)) for a, b in pairs]
     axes = torch.linalg.eigh(tensors[0]).eigenvectors
@@ -47,18 +49,17 @@ def believed(energy: Energy, state: State) -> State:
     trust = (trust * ((trust - CHANCE) / (SURE - CHANCE)).clamp(0, 1)).clamp_min(LEAST_TRUST)
 
     scaling = ((axes * trust[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))
-    slopes = torch.stack([(patches.spread(row) * residual.slopes).sum(0) for row in scaling])
-    return replace(state, residual=replace(residual, slopes=slopes))
+    return torch.stack([(patches.spread(row) * slopes).sum(0) for row in scaling])
 
 
-def _slopes(pair: Pair, image: Tensor) -> Float[Tensor, "d *grid"]:
+def _slopes(image: Tensor, weight: Tensor, steps: tuple[float, ...]) -> Float[Tensor, "d *grid"]:
     """The gradient at the corner before each voxel, which sees the finest texture; zero at the mask's rim."""
-    whole = pair.weight.clone()
+    whole = weight.sqrt()
     for axis in range(image.dim()):
         whole = whole * whole.roll(1, axis)
         whole.select(axis, 0).zero_()
     slopes = []
-    for along, step in enumerate(pair.step):
+    for along, step in enumerate(steps):
         slope = image
         for axis in range(image.dim()):
             slope = (slope - slope.roll(1, axis)) / step if axis == along else (slope + slope.roll(1, axis)) / 2

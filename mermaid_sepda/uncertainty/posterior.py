@@ -15,12 +15,12 @@ from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.jacobian import determinant
+from ..geometry.reading import as_labels, as_points, nearest, read_at
 from ..parallel import in_order, torch_has_the_cores
-from .agreement import believed
-from .eigensolver import eigenpairs
+from ..registration.register import Registration
+from ..solvers.eigensolver import eigenpairs
+from .agreement import shared_slopes
 from .hessian import Hessian
-from .reading import as_labels, as_points, nearest, read_at
-from .registration import Registration
 from .unfolding import Unfolding
 from .unresolved import unresolved_fields, unresolved_variance
 from .woodbury import Woodbury
@@ -50,7 +50,7 @@ class Posterior:
         mode = torch.as_tensor(match.map)
         self._map = mode if centre is None else centre
         self._offset = None if centre is None else centre - mode
-        unresolved = unresolved_variance(match.energy, match.state, woodbury.hessian.state.residual.slopes, resolved)
+        unresolved = unresolved_variance(match.stage, woodbury.hessian.slopes, resolved)
         self._unresolved_sd = unresolved.sqrt()
         total = _positive(resolved)
         total.diagonal(dim1=-2, dim2=-1).add_(unresolved[..., None])
@@ -99,13 +99,15 @@ class Posterior:
 
     def _draws(self, count: int, seed: int | None) -> Iterator[Tensor]:
         generator, hessian, like = seeded(seed), self.woodbury.hessian, self._map
-        shape = self.grid.dim, *self.match.energy.deformation.band.nodes
+        shape = self.grid.dim, *self.match.stage.shooting.band.nodes
         sizes, unfold = [hessian.size, math.prod(shape), 1], Unfolding(like, self.grid)
 
         def draw(normals: Tensor) -> Tensor:
             white, fine, share = normals.to(like).split(sizes, 1)
-            changes = separable.apply(hessian.to_pair, torch.cat(list(hessian.fields(self.woodbury.root(white)))))
-            changes.addcmul_(unresolved_fields(self.match.energy, fine.view(-1, *shape)), self._unresolved_sd)
+            changes = separable.apply(hessian.to_points, torch.cat(list(hessian.fields(self.woodbury.root(white)))))
+            changes.addcmul_(
+                unresolved_fields(self.match.stage.shooting.band, fine.view(-1, *shape)), self._unresolved_sd
+            )
             if self._offset is not None:
                 changes.addcmul_(share.view(-1, *[1] * like.dim()), self._offset)
             return unfold(changes)
@@ -138,11 +140,10 @@ def posterior(
         raise ConvergenceError(f"The registration has not converged, so it has no posterior. {match.message}")
     if not 0 < tolerance < math.inf:
         raise InputError(f"tolerance must be a positive number, not {tolerance!r}.")
-    like, report = match.state.z, progress or (lambda _: None)
+    like, report = match.stage.unknowns, progress or (lambda _: None)
     centre = None if around is None else as_tensor(around, "around", like, match.map.shape).detach()
-    state = believed(match.energy, match.state) if match.options.noise_sd is None else match.state
-    deformation = match.energy.deformation.unrefined(like * match.energy.sd)
-    generator, hessian, used = seeded(seed), Hessian(match.energy, state, deformation), 0
+    hessian = Hessian(match.stage, None if "noise" in match.given else shared_slopes(match.stage.state))
+    generator, used = seeded(seed), 0
 
     def product(rows: Tensor) -> Tensor:
         nonlocal used
@@ -150,15 +151,14 @@ def posterior(
         report(0.7 * min(1, 3 * used / hessian.size))
         return hessian @ rows
 
-    scale = match.energy.sd.expand_as(like).flatten()
-    values, vectors = (x.to(like) for x in eigenpairs(product, scale, tolerance, generator))
+    values, vectors = (x.to(like) for x in eigenpairs(product, match.stage.sd, tolerance, generator))
     woodbury = Woodbury(hessian, values, vectors)
-    if match.options.alpha is None:
+    if "prior" not in match.given:
         woodbury = woodbury.calibrated()
     elif woodbury.distance_to_mode() > FAR_FROM_MODE:
         raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
     coarse = woodbury.covariance(generator, lambda share: report(0.7 + 0.3 * share))
-    return Posterior(match, woodbury, separable.apply(hessian.to_pair, coarse.to(like)), centre)
+    return Posterior(match, woodbury, separable.apply(hessian.to_points, coarse.to(like)), centre)
 
 
 def _positive(resolved: Tensor) -> Tensor:

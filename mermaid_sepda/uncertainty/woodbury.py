@@ -6,8 +6,8 @@ With H = V^T diag(l) V, the Woodbury identity gives the whitened unknowns the co
 
 and the map has J (I + H)^-1 J^T. That is summed as squares, so nothing cancels where the images say most.
 
-If the true deformation has `roughness` times the prior's variance, the error of the fit has the variance
-(roughness + l) / (1 + l)^2 in place of 1 / (1 + l).
+If the true deformation has `prior_scale` times the prior's variance, the error of the fit has the variance
+(prior_scale + l) / (1 + l)^2 in place of 1 / (1 + l).
 """
 
 import math
@@ -22,10 +22,15 @@ from ..parallel import in_order
 from .hessian import Hessian
 
 PROBES = 3072
+"""With more unknowns than this, standard deviations are within 4% of the exact ones."""
 ROWS = 128
+"""Probes in one task."""
 HALF_DECIDED = 0.2, 5.0
+"""Eigenvalues for which both the prior and the images matter, so that the prior's scale shows and counts."""
 LEAST_DIRECTIONS = 20
-ROUGHNESS = 0.7, 3.0
+"""Fewer give that scale to no better than a third."""
+PRIOR_SCALES = 0.7, 3.0
+"""Bounds on it. It may shrink the prior only a little, since too small an ellipse is the worse error."""
 
 
 @dataclass(frozen=True)
@@ -33,31 +38,32 @@ class Woodbury:
     hessian: Hessian
     values: Float[Tensor, " rank"]
     vectors: Float[Tensor, "rank size"]
-    roughness: float = 1.0
+    prior_scale: float = 1.0
 
     def calibrated(self) -> "Woodbury":
-        """With the likeliest roughness within its bounds, judged on the directions that the images only half decide."""
+        """With the likeliest scale of the prior, judged on the directions that the images only half decide."""
         half = (self.values > HALF_DECIDED[0]) & (self.values < HALF_DECIDED[1])
         if half.sum() < LEAST_DIRECTIONS:
             return self
-        values, seen = self.values[half], (self.vectors @ self.hessian.state.z.flatten())[half].square()
-        choices = torch.linspace(*ROUGHNESS, 24).to(values)[:, None]
+        stage = self.hessian.stage
+        values, seen = self.values[half], (self.vectors @ (stage.unknowns[0] / stage.sd))[half].square()
+        choices = torch.linspace(*PRIOR_SCALES, 24).to(values)[:, None]
         expected = values * (1 + choices * values) / (1 + values).square()
-        return replace(self, roughness=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
+        return replace(self, prior_scale=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
     def distance_to_mode(self) -> float:
-        """How far a Newton step would move the fit, in posterior standard deviations for each decided direction."""
-        step = replace(self, roughness=1.0).root(self.hessian.state.gradient.view(1, -1))
+        """How far a Newton step would move the fit, in posterior standard deviations for each degree of freedom."""
+        step = replace(self, prior_scale=1.0).root(self.hessian.stage.state.gradient * self.hessian.stage.sd)
         return float((step.square().sum() / (1 + (self.values / (1 + self.values)).sum())).sqrt())
 
     def root(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
         """The covariance's square root, which turns white noise into posterior draws."""
-        outside = float(self.roughness**0.5)
+        outside = float(self.prior_scale**0.5)
         return outside * rows + (rows @ self.vectors.mT * (self._sd - outside)) @ self.vectors
 
     def covariance(self, generator: torch.Generator, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
-        like, dim = self.hessian.state.z, len(self.hessian.cells)
+        like, dim = self.values, len(self.hessian.cells)
         total = self.values.new_zeros(dim, dim, *self.hessian.cells, dtype=torch.float64)
         count = min(PROBES, self.hessian.size)
         tasks = ((rows.to(like),) for rows in self._probes(count, generator))
@@ -80,8 +86,8 @@ class Woodbury:
         Each unknown enters one row, with a random sign. They are dealt back and forth from the longest wave down, so
         that only faint ones share a row with strong ones.
         """
-        dim, columns = self.hessian.state.z.shape
-        turns = torch.arange(dim * columns).view(columns, dim).T.flatten()
+        of_affine, of_modes = self.hessian.stage.shooting.split(torch.arange(self.hessian.size)[None])
+        turns = torch.cat([of_affine[0], of_modes[0].T.flatten()]).argsort()
         lap, seat = turns // count, turns % count
         owners = torch.where(lap % 2 == 0, seat, count - 1 - seat)
         signs = 2 * torch.randint(2, owners.shape, generator=generator) - 1
@@ -89,4 +95,4 @@ class Woodbury:
 
     @property
     def _sd(self) -> Tensor:
-        return (self.roughness + self.values).sqrt() / (1 + self.values)
+        return (self.prior_scale + self.values).sqrt() / (1 + self.values)

@@ -5,6 +5,7 @@ below `squeeze`.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -16,15 +17,23 @@ from ..geometry.jacobian import stretch, stretch_gradient
 from ..geometry.separable import partials
 
 
+@dataclass(frozen=True)
+class Guard:
+    """The barrier's settings. A `squeeze` of 0.3 leaves threefold changes of volume free."""
+
+    stiffness: float = 0.0
+    squeeze: float = 0.3
+
+
 class Barrier:
     """At a periodic `displacement` on the nodes, which `derivatives` differentiate."""
 
-    def __init__(self, displacement: Tensor, derivatives: Sequence[Tensor], squeeze: float, stiffness: float) -> None:
-        self.derivatives, self.squeeze, self.stiffness = derivatives, squeeze, stiffness
+    def __init__(self, displacement: Tensor, derivatives: Sequence[Tensor], guard: Guard) -> None:
+        self.derivatives, self.squeeze, self.stiffness = derivatives, guard.squeeze, guard.stiffness
         self.slopes = partials(derivatives, displacement)
         self.determinant = stretch(self.slopes)
         least, most = map(float, self.determinant.aminmax())
-        self.active = least < squeeze or most * squeeze > 1
+        self.active = least < self.squeeze or most * self.squeeze > 1
 
     @property
     def energy(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 import torch
@@ -14,18 +14,20 @@ from ..errors import InputError
 from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
 from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel
+from ..geometry.reading import as_labels, as_points, nearest, read_at
 from ..geometry.spline import Spline
 from ..geometry.spline_periodic import PeriodicSpline
 from ..parallel import torch_has_the_cores
-from .affine import as_rows, as_square
-from .continuation import Continuation
-from .deformation import transform
-from .descent import Options
-from .energy import Energy, State
-from .reading import as_labels, as_points, nearest, read_at
-from .solvers import SOLVERS
+from .affine import moved
+from .continuation import Pair, solve_pair
+from .likelihood import Likelihood
+from .modes import Modes
+from .spectrum import KernelSpectrum, Spectrum
+from .squared_differences import SquaredDifferences
+from .stage import SOLVERS, Run, Stage
 
-LEAST_MASK = 64  # voxels
+LEAST_MASK = 64
+"""Voxels. Fewer cannot give both a noise level and an affine part."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,9 +52,8 @@ class Registration:
     grid: Grid
     source: Array
     target: Array
-    options: Options = field(compare=False)
-    energy: Energy = field(compare=False)
-    state: State = field(compare=False)
+    stage: Stage = field(compare=False)  # the problem at its minimum, from which a posterior is made
+    given: frozenset[str] = frozenset()  # which of the prior and the noise were given, not estimated
 
     def __repr__(self) -> str:
         return f"Registration(shape={self.grid.shape}, alpha={self.alpha:.3g}, message={self.message!r})"
@@ -80,6 +81,8 @@ def register(
     kernel: Kernel | None = None,
     alpha: float | None = None,
     noise_sd: float | None = None,
+    similarity: Likelihood | None = None,
+    spectrum: Spectrum | None = None,
     affine: bool = True,
     solver: str = "lbfgs",
     iterations: int = 1000,
@@ -91,11 +94,28 @@ def register(
     """The most probable map from `target` positions to `source` positions. Both images lie on one grid.
 
     It minimises |gain * source(map) + offset - target|^2 / (2 noise_sd^2) + alpha / 2 <m, K m> over the initial
-    momentum m, the affine part, the gain and the offset, counting the target's voxels where `mask` is not zero.
-    `alpha` and `noise_sd` are estimated unless given. `solver` is "lbfgs" or "gauss_newton", and `iterations` bounds
-    its steps over all stages. It stops when a step gains under `tolerance` nats for each unknown that the images
-    decide. A `start` matrix, like `Registration.affine`, replaces the search for an affine start, and stays as it is
-    if `affine` is false. A `momentum` to start from replaces the coarse stages too.
+    momentum m, the affine part, the gain and the offset.
+
+    Args:
+        source: The moving image, `[X, Y]` or `[X, Y, Z]`.
+        target: The fixed image, of the same shape.
+        spacing: The physical voxel size.
+        mask: Only the target's voxels where this is not zero count.
+        kernel: K, which turns momentum into velocity; mermaid's default smoother unless given.
+        alpha: The weight of the deformation's energy; estimated unless given.
+        noise_sd: Of white noise in the target's intensities; estimated unless given.
+        similarity: A likelihood in place of squared differences.
+        spectrum: A prior of the initial velocity in place of the kernel's.
+        affine: Whether to fit an affine part.
+        solver: "lbfgs" or "gauss_newton".
+        iterations: The most steps, over all stages.
+        tolerance: It stops when a step gains under this many nats for each effective degree of freedom.
+        momentum: `[d, *grid]` in units, to start from in place of the coarse stages.
+        start: A matrix like `Registration.affine`, in place of the search for one. Without `affine` it stays.
+        progress: Called now and then with a rough share of the work that is done.
+
+    Returns:
+        Maps `[d, *grid]` in units, the warped source, and the estimated prior and noise.
     """
     moving = as_image(source, "source").detach()
     fixed = as_image(target, "target", moving, moving.shape).detach()
@@ -109,45 +129,47 @@ def register(
     moving_mean, moving_sd = _standard(moving, "source")
     fixed_mean, fixed_sd = _standard(fixed[weight > 0], "target")
 
-    images = (moving - moving_mean) / moving_sd, (fixed - fixed_mean) / fixed_sd, weight
-    options = Options(
-        alpha, noise_sd and noise_sd / fixed_sd, affine, solver, iterations, positive(tolerance, "tolerance"), progress
-    )
-    fit = Continuation(grid, kernel or GaussianKernel(), images, options)
-    problem = fit.run(push, turn)
+    if (alpha is not None and spectrum is not None) or (noise_sd is not None and similarity is not None):
+        raise InputError("alpha does not go with a spectrum, nor noise_sd with a similarity: they replace each other.")
+    images = (moving - moving_mean) / moving_sd, (fixed - fixed_mean) / fixed_sd
+    pair, modes = Pair(grid, *images, None if mask is None else weight), Modes(grid, kernel or GaussianKernel())
+    likelihood = similarity or SquaredDifferences(noise_sd and noise_sd / fixed_sd)
+    run = Run(solver, iterations, positive(tolerance, "tolerance"), progress)
+    prior = spectrum or KernelSpectrum.first(modes, alpha)
+    found = solve_pair(pair, modes, likelihood, prior, "affine" if affine else "none", run, push, turn)
 
-    matrix = fit.deformation.affine(fit.unknowns)
-    square = as_square(matrix)
-    forward = transform(matrix, fit.landed)
-    undone = transform(as_rows(torch.linalg.inv(square)), fit.pair.positions)
-    back = fit.paths.displacement(fit.deformation.quadrature(grid.shape), inverse=True)
+    stage, shooting = found.stage, found.stage.shooting
+    square = shooting.matrix(stage.unknowns)
+    forward = moved(square, found.landed, grid.dim)
+    undone = moved(torch.linalg.inv(square), shooting.affine.positions, grid.dim)
+    back = shooting.characteristics(stage.unknowns).displacement(shooting.quadrature(grid.shape), inverse=True)
     warped = Spline(moving)(grid.to_index(forward)[None])[0]
     gain, offset = _straight_line((warped - moving_mean) / moving_sd, images[1], weight)
-    assert fit.noise is not None
+    variance, area = stage.likelihood.noise
+    given = {"prior": alpha or spectrum, "noise": noise_sd}
     if progress:
         progress(1.0)
     return Registration(
         warped=same_kind(warped, source),
         map=same_kind(forward, source),
         inverse_map=same_kind(undone + PeriodicSpline(back, grid)(undone), source),
-        momentum=same_kind(fit.deformation.momentum(fit.unknowns, grid.shape), source),
+        momentum=same_kind(shooting.momentum(stage.unknowns, grid.shape), source),
         affine=same_kind(square, source),
-        jacobian=same_kind(fit.determinant * torch.linalg.det(square), source),
-        converged=problem is None,
-        message=problem or f"Converged in {len(fit.history)} iterations.",
-        history=fit.history,
-        alpha=fit.prior.alpha,
-        exponent=fit.prior.exponent,
-        noise_sd=fit.noise.variance**0.5 * fixed_sd,
-        correlation_area=fit.noise.area,
+        jacobian=same_kind(found.determinant * torch.linalg.det(square), source),
+        converged=found.failure is None,
+        message=found.failure or f"Converged in {len(run.history)} iterations.",
+        history=run.history,
+        alpha=getattr(stage.spectrum, "alpha", 1.0),
+        exponent=getattr(stage.spectrum, "exponent", 1.0),
+        noise_sd=variance**0.5 * fixed_sd,
+        correlation_area=area,
         gain=gain * fixed_sd / moving_sd,
         offset=fixed_mean + fixed_sd * (offset - gain * moving_mean / moving_sd),
         grid=grid,
         source=same_kind(moving, source),
         target=same_kind(fixed, source),
-        options=replace(options, progress=None),
-        energy=fit.energy,
-        state=fit.state,
+        stage=stage,
+        given=frozenset(name for name, value in given.items() if value is not None),
     )
 
 
@@ -163,9 +185,10 @@ def _check(alpha: object, noise_sd: object, solver: str, iterations: object) -> 
 
 def _affine_start(start: ArrayLike | Tensor, like: Tensor) -> Tensor:
     square = as_tensor(start, "start", like, (like.dim() + 1,) * 2).detach()
-    if not torch.allclose(as_square(as_rows(square)), square, atol=1e-6) or torch.linalg.det(square) < 1e-6:
+    last = torch.eye(len(square)).to(square)[-1:]
+    if not torch.allclose(square[-1:], last, atol=1e-6) or torch.linalg.det(square) < 1e-6:
         raise InputError("start must be an affine matrix with last row (0, ..., 0, 1) and a positive determinant.")
-    return as_rows(square)
+    return torch.cat([square[:-1], last])
 
 
 def _straight_line(x: Tensor, y: Tensor, weight: Tensor) -> tuple[float, float]:

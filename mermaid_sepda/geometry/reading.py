@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from ..errors import InputError
-from ..geometry.arrays import Array, as_tensor
-from ..geometry.grid import Grid
+from .arrays import Array, as_tensor
+from .grid import Grid
 
 
 def as_points(points: ArrayLike | Tensor, grid: Grid, like: Tensor) -> Float[Tensor, "n d"]:

@@ -8,7 +8,7 @@ from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from ..geometry.grid import Grid, mesh
-from .reading import nearest
+from ..geometry.reading import nearest
 
 SAMPLE, LEAST_SAMPLE = 8000, 200
 KNOTS = 12

@@ -1,0 +1,1 @@
+"""Optimisers and linear algebra. They know nothing of images."""

@@ -1,0 +1,87 @@
+"""Descent with a backtracking line search, on a batch of independent problems (Nocedal and Wright, chapter 3).
+
+Each pass evaluates the whole batch once. A problem whose step fails Armijo's test shortens it along a parabola, while
+the others move on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+ARMIJO = 1e-4
+"""The share of the predicted fall that a step must achieve: the textbook value."""
+BACKTRACKS = 10
+"""Each at least halves the step, so after these only rounding is left."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The values and gradients of n functions, each at its own point."""
+
+    point: Float[Tensor, "n k"]
+    value: Float[Tensor, " n"]
+    gradient: Float[Tensor, "n k"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`at` is the objective's own result if all problems took their last step, as a single one always has.
+
+    `step` is the next one for the problems that are near enough to take it unchecked, and zero for the others.
+    """
+
+    at: Any
+    converged: bool
+    step: Float[Tensor, "n k"]
+
+
+def dot(a: Float[Tensor, "n k"], b: Float[Tensor, "n k"]) -> Float[Tensor, " n"]:
+    return (a * b).sum(1)
+
+
+def minimise(
+    objective: Callable[[Tensor], Evaluation],
+    start: Evaluation,
+    direction: Callable[[Any], Tensor],
+    tolerance: float,
+    iterations: int,
+    patience: int = 0,
+    report: Callable[[Any], object] | None = None,
+) -> Outcome:
+    """Stops when the steps of `direction` predict a mean fall under `tolerance`, as the last `patience` have given."""
+    at, step, values = start, direction(start), [float(start.value.mean())]
+    length, failures = torch.ones_like(start.value), torch.zeros_like(start.value)
+    while True:
+        slope, stuck = dot(step, at.gradient).to(length), failures >= BACKTRACKS
+        fall = float((slope * ~stuck).mean()) / -2
+        stalled = len(values) > patience and values[-1 - patience] - values[-1] <= patience * tolerance
+        done = fall <= tolerance / 100 or (fall <= tolerance and stalled)
+        if done or len(values) > iterations:
+            # Near a minimum, rounding can hide a few tolerances from the line search.
+            converged = done and float(slope.mean()) / -2 <= 10 * tolerance
+            return Outcome(at, converged, step * (length * (slope / -2 < 4 * tolerance) * ~stuck).to(step)[:, None])
+        trial = objective(torch.addcmul(at.point, length.to(step)[:, None], step))
+        rise = trial.value - at.value
+        better = (rise <= ARMIJO * length * slope) & trial.gradient.sum(1).isfinite()
+        vertex = (-slope * length / (2 * (rise - slope * length))).nan_to_num(0.0)
+        length = torch.where(better, 1.0, length * vertex.clamp(0.1, 0.5))
+        failures = (failures + 1) * ~better
+        if better.any():
+            at = trial if better.all() else _merged(better, trial, at)
+            step = direction(at)
+            values.append(float(at.value.mean()))
+            if report:
+                report(at)
+
+
+def _merged(chosen: Tensor, new: Evaluation, old: Evaluation) -> Evaluation:
+    rows = chosen[:, None]
+    return Evaluation(
+        torch.where(rows, new.point, old.point),
+        torch.where(chosen, new.value, old.value),
+        torch.where(rows, new.gradient, old.gradient),
+    )
