@@ -107,10 +107,9 @@ def three_gaussians():
 
 
 def fields(noise, grid):
-    """The noise as the independent sampler takes it: [profiles * d, d, *grid]."""
+    """The noise as the independent sampler takes it: [processes, d, *grid]."""
     like = torch.empty(0)
-    profiles, table = noise.profiles(grid, grid.axes, like), noise.table(like, grid.dim)[0]
-    return torch.einsum("p...,pa,ab->pab...", profiles, table, torch.eye(grid.dim)).flatten(0, 1)
+    return torch.einsum("w...,w->w...", noise.vector_fields(grid, grid.axes, like), noise.weights(like, grid.dim)[0])
 
 
 def traced_maps(momentum, noise, count, seed, spacing=None, steps=32):

@@ -56,12 +56,12 @@ class _Equations(torch.nn.Module):
 
     def __init__(self, flow, fused):
         super().__init__()
-        self.band, self.profiles, self.dim, self.fused = flow.band, flow.profiles, flow.model.grid.dim, fused
+        self.band, self.synthesise, self.dim, self.fused = flow.band, flow.synthesise, flow.model.grid.dim, fused
 
     def f_and_g_prod(self, t, y, pushes):
         band, shape = self.band, (len(y), self.dim, *self.band.nodes)
         m, moved = (part.reshape(shape) for part in y.chunk(2, 1))
-        velocity, noise = band.smooth(m), (pushes.view(len(y), self.dim, -1) @ self.profiles).view(shape)
+        velocity, noise = band.smooth(m), self.synthesise(pushes)
 
         def transport(w):
             changes = coadjoint(w, m, band.spectral, partials(band.local, w)), advection(w, moved, band.local, plus=w)
@@ -76,8 +76,8 @@ def torchsde_displacements(flow, pushes, fused=False):
     """What `flow.displacements(pushes)` gives, by torchsde's Heun. The increments cost it nothing to draw."""
     import torchsde
 
-    count, steps, _, dim = pushes.shape
-    increments = pushes.permute(1, 0, 3, 2).flatten(2)
+    (count, steps, _), dim = pushes.shape, flow.model.grid.dim
+    increments = pushes.transpose(0, 1).contiguous()
 
     class Given(torchsde.BaseBrownian):
         dtype, device, shape, levy_area_approximation = pushes.dtype, pushes.device, increments.shape[1:], "none"

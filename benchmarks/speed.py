@@ -45,7 +45,7 @@ class Problem:
         return sepda.simulate(self.template, self.truth, self.momentum, count=count, seed=0, **options)
 
     def increments(self, count, steps=STEPS):
-        """Those that `simulate` draws, `[count, steps, profiles, d]`."""
+        """Those that `simulate` draws, `[count, steps, processes]`."""
         return SeededPaths(self.model, 0, steps, range(count)).draw(0, range(count))
 
     def estimate(self, images):
@@ -72,7 +72,7 @@ def sampler(p, full):
     sigma, paths = cases.fields(p.truth, p.grid), 12
     for steps, time in zip((STEPS, peers.PUBLISHED_STEPS), ours, strict=True):
         parts = max(1, 64 // steps)
-        increments = p.increments(paths, steps).flatten(2).repeat_interleave(parts, 1) / parts
+        increments = p.increments(paths, steps).repeat_interleave(parts, 1) / parts
         traced = particle_sampler.inverse_maps(p.model.momentum, sigma, p.grid.step, increments)
         error = p.pixels(torch.from_numpy(p.simulate(paths, steps=steps).maps) - traced)
         row("`simulate`", steps, f"{time / COUNT * 1e3:.3f}", f"{published * COUNT / time:.0f}x", error)

@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this name as true; importing `typing` would cost more than the whole hook
 if TYPE_CHECKING:
+    from .api.estimate import estimate as estimate
+    from .api.fit import Fit as Fit
+    from .api.results import fitted_noise as fitted_noise
+    from .api.results import noise_fit as noise_fit
     from .dynamics.moments import Moments as Moments
     from .dynamics.moments import moments as moments
     from .dynamics.sampler import Draws as Draws
@@ -16,19 +20,18 @@ if TYPE_CHECKING:
     from .errors import ConvergenceError as ConvergenceError
     from .errors import InputError as InputError
     from .errors import SepdaError as SepdaError
-    from .estimation.estimate import estimate as estimate
-    from .estimation.fit import Fit as Fit
     from .geometry.kernel import GaussianKernel as GaussianKernel
+    from .geometry.kernel import Kernel as Kernel
     from .geometry.kernel import SobolevKernel as SobolevKernel
+    from .noise.base import Noise as Noise
     from .noise.families import BSplineNoise as BSplineNoise
     from .noise.families import GaussianNoise as GaussianNoise
     from .noise.families import SinusoidalNoise as SinusoidalNoise
+    from .noise.fields import FieldNoise as FieldNoise
     from .noise.lattices import hexagonal_lattice as hexagonal_lattice
     from .noise.lattices import square_lattice as square_lattice
     from .plugin.examples import example_settings as example_settings
     from .plugin.laplace_intake import posterior as posterior
-    from .plugin.results import fitted_noise as fitted_noise
-    from .plugin.results import noise_fit as noise_fit
     from .registration.register import Registration as Registration
     from .registration.register import register as register
     from .report.record import load_noise as load_noise
@@ -43,19 +46,22 @@ _HOMES = {
     "ConvergenceError": "errors",
     "InputError": "errors",
     "SepdaError": "errors",
-    "estimate": "estimation.estimate",
-    "Fit": "estimation.fit",
+    "estimate": "api.estimate",
+    "Fit": "api.fit",
     "GaussianKernel": "geometry.kernel",
     "SobolevKernel": "geometry.kernel",
     "BSplineNoise": "noise.families",
     "GaussianNoise": "noise.families",
     "SinusoidalNoise": "noise.families",
+    "Noise": "noise.base",
+    "FieldNoise": "noise.fields",
+    "Kernel": "geometry.kernel",
     "hexagonal_lattice": "noise.lattices",
     "square_lattice": "noise.lattices",
     "example_settings": "plugin.examples",
     "posterior": "plugin.laplace_intake",
-    "fitted_noise": "plugin.results",
-    "noise_fit": "plugin.results",
+    "fitted_noise": "api.results",
+    "noise_fit": "api.results",
     "load_noise": "report.record",
     "load_result": "report.result",
     "Posterior": "uncertainty.posterior",

@@ -90,12 +90,6 @@ def test_intensity_differences_are_not_deformation(cohort):
     assert still.constrained.all()
 
 
-def test_identical_images_have_no_noise():
-    fit = estimate(None, [IMAGE] * 6)
-    assert fit.displacement_sd.max() < 0.02
-    assert np.isfinite(fit.atypicality).all()
-
-
 def test_unknown_drift(cohort):
     fit = estimate(IMAGE, cohort[0], LAYOUT)
     assert relative_error(fit.noise.amplitudes, cohort[1]) < 0.02
@@ -176,7 +170,7 @@ def test_odd_subjects_stand_out(cohort):
 
 
 def test_a_stream_is_read_once_and_not_kept(cohort, fit, monkeypatch):
-    monkeypatch.setattr("mermaid_sepda.estimation.cohort.SPOOL_BYTES", 1000)
+    monkeypatch.setattr("mermaid_sepda.estimation.stack.SPOOL_BYTES", 1000)
     alive = []
 
     def stream():
@@ -208,13 +202,16 @@ def test_tensors_precision_spacing_and_progress(cohort, fit):
         ({"images": IMAGE}, r"\[n, 56, 50\]"),
         ({"images": "scans/"}, "iterable of images"),
         ({"images": [IMAGE, IMAGE, IMAGE.T]}, r"images\[2\] has shape \(50, 56\)"),
-        ({"images": [IMAGE, IMAGE * np.nan, IMAGE]}, r"images\[1\] contains NaN"),
+        ({"images": [IMAGE, IMAGE * np.nan, IMAGE]}, r"images\[1\] has no data"),
         ({"images": [IMAGE, IMAGE * 0, IMAGE]}, r"images\[1\] is constant"),
         ({"template": IMAGE * 0}, "template is constant"),
         ({"mask": IMAGE * 0}, "mask is empty"),
         ({"mask": IMAGE.T}, "mask has shape"),
         ({"momentum": MOMENTUM[0]}, "momentum has shape"),
-        ({"noise": None}, "Too few images to choose"),
+        ({"noise": None}, "Too few images to learn"),
+        ({"images": [IMAGE, IMAGE + np.inf, IMAGE]}, r"images\[1\] contains infinite"),
+        ({"images": [IMAGE] * 6}, r"images\[1\] is a copy of images\[0\]"),
+        ({"pose": "yes"}, "rigid, affine"),
         ({"noise": GaussianNoise([(0.5, 0.5)], 0.01)}, "too narrow"),
         ({"method": "em"}, "likelihood, mean, variance"),
         ({"learn": "centers"}, "centres, width"),
@@ -225,9 +222,9 @@ def test_tensors_precision_spacing_and_progress(cohort, fit):
         ({"template": [IMAGE] * 4, "intervals": [1, 1, 1]}, "4 baselines"),
     ],
 )
-def test_bad_input_is_named(change, message):
+def test_bad_input_is_named(cohort, change, message):
     with pytest.raises(InputError, match=message):
-        estimate(**{"template": IMAGE, "images": [IMAGE] * 3, "noise": LAYOUT} | change)
+        estimate(**{"template": IMAGE, "images": cohort[0][:3], "noise": LAYOUT} | change)
 
 
 def test_a_layout_that_is_too_wide_does_not_inflate_the_displacement():

@@ -10,8 +10,8 @@ from scipy.spatial import KDTree
 from benchmarks.cases import CASES, fields, true_noise
 from mermaid_sepda import BSplineNoise, GaussianNoise, InputError, SinusoidalNoise, hexagonal_lattice, square_lattice
 from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.noise.base import phase_shares
 from mermaid_sepda.noise.covariance import field_covariance, summed_norm
-from mermaid_sepda.noise.families import phase_shares
 
 
 @pytest.mark.parametrize("case", CASES)

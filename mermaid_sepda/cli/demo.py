@@ -9,21 +9,23 @@ from numpy.typing import NDArray
 
 from ..dynamics.sampler import simulate
 from ..errors import InputError
+from ..geometry.foreground import foreground
 from ..geometry.grid import Grid
+from ..noise.base import Noise
 from ..noise.covariance import field_covariance
-from ..noise.families import GaussianNoise, Noise
+from ..noise.families import GaussianNoise
 from ..noise.lattices import hexagonal_lattice
 from ..plugin.image_io import Cohort, read_image, write_image, write_vectors
-from ..plugin.pairing import fit_in_mermaid
 from ..plugin.sections import ROOT
 from ..registration.register import register
-from ..report.figures import foreground, plot_maps
+from ..report.figures import plot_maps
 from ..report.fit import profile_columns
 from ..report.folder import ResultFolder
 from ..report.record import describe, plain
 from ..report.tables import aligned
 from .console import finish
 from .options import SettingsFile, described, on_device
+from .pairing import fit_in_mermaid
 
 SLICE = Path(__file__).parents[1] / "data/mni152_slice.nrrd"
 PITCH = {2: 0.17, 3: 0.25}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..api.estimate import estimate
 from ..errors import InputError
-from ..estimation.estimate import estimate
 from ..plugin.image_io import Cohort, Scan, find_images, read_images
 from ..plugin.image_io.cohort import Align
 from ..report.fit import add_fit

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
-from ..noise.families import Noise
-from ..plugin.cohort import read_array
+from ..noise.base import Noise
 from ..plugin.image_io import Geometry, Placement, Scan, read_image, read_vectors
+from ..plugin.inputs import read_array
 from ..plugin.laplace_settings import register_keywords, smoother_kernel
 from ..plugin.quiet import quiet
 from ..plugin.sections import ROOT

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from ..dynamics.sampler import simulate
 from ..errors import InputError
+from ..geometry.foreground import foreground
 from ..geometry.reading import nearest
 from ..plugin.image_io import Scan, read_image, write_image, write_map
 from ..plugin.image_io.cohort import Levels
-from ..report.figures import foreground, plot_maps
+from ..report.figures import plot_maps
 from ..report.folder import UNFINISHED, ResultFolder
 from ..report.progress import load_arrays, save_arrays
 from ..report.record import RECORD, describe, plain

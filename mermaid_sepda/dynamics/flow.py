@@ -23,10 +23,8 @@ from ..geometry.grid import Axes, Grid, mesh, per_axis
 from ..geometry.kernel import Kernel
 from ..geometry.separable import partials
 from ..geometry.spline import Spline
-from ..noise.families import Noise, phase_shares
+from ..noise.base import Noise, Synthesis, phase_shares
 from .transport import advection, coadjoint
-
-EVERY = slice(None)
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,14 @@ class Model:
     like: Tensor
     time: float = 1.0
 
-    def pushes(self, increments: Float[Tensor, "n steps p d"]) -> Float[Tensor, "n steps p d"]:
+    @property
+    def processes(self) -> int:
+        """The number of Wiener processes."""
+        return len(self.noise.owners(self.grid.dim))
+
+    def pushes(self, increments: Float[Tensor, "n steps w"]) -> Float[Tensor, "n steps w"]:
         """Wiener increments times the amplitudes of their time steps."""
-        table = self.noise.table(self.like, self.grid.dim)
+        table = self.noise.weights(self.like, self.grid.dim)
         if len(table) == 1:
             return increments * table
         shares = phase_shares(len(table), self.noise.duration, np.linspace(0, self.time, increments.shape[1] + 1))
@@ -56,30 +59,32 @@ class Flow:
     def __init__(self, model: Model, nodes: tuple[int, ...], substeps: int = 1) -> None:
         self.model, self.substeps = model, substeps
         self.band = Band(model.grid, nodes, model.kernel, model.like)
-        self.profiles = model.noise.profiles(model.grid, self.band.axes, model.like).flatten(1)
+        self.synthesise = model.noise.synthesis(model.grid, self.band.axes, model.like)
         self.momentum = None if model.momentum is None else self.band.restrict(model.momentum)
 
     @quietly
-    def displacements(
-        self, pushes: Float[Tensor, "n steps p d"], profiles: slice = EVERY
-    ) -> Float[Tensor, "n d *nodes"]:
-        """The final displacement of each path, where `pushes` weighs the `profiles` in each time step."""
-        still = pushes.new_zeros(len(pushes), self.model.grid.dim, *self.band.nodes)
-        traced = any(x is not None and x.requires_grad for x in (pushes, self.profiles, self.momentum))
+    def displacements(self, pushes: Float[Tensor, "n steps w"], synthesise: Synthesis | None = None) -> Tensor:
+        """The final displacement `[n, d, *nodes]` of each path. `pushes` weigh the model's fields, or these others."""
+        synthesise = synthesise or self.synthesise
+        still = synthesise(pushes[:1, 0]).expand(len(pushes), -1, *self.band.nodes)
+        traced = still.requires_grad or (self.momentum is not None and self.momentum.requires_grad)
+        still = torch.zeros_like(still, memory_format=torch.contiguous_format)
         band = self.band.in_numpy if is_small(still) and not traced else self.band
         moved = same_as(still, band.symbol)
-        for step, (early, late) in enumerate(self._fields(pushes, band, profiles)):
+        for step, (early, late) in enumerate(self._fields(pushes, band, synthesise)):
             first = advection(early, moved, band.local, plus=early) if step else early
             moved = _heun(moved, first, advection(late, moved - first, band.local, plus=late))
         return tensor(moved)
 
-    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Axes) -> Tensor:
+    def at(self, pushes: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
         """The same on the tensor product of `axes`."""
         return self.band.read(self.displacements(pushes), axes)
 
-    def _fields(self, pushes: Tensor, band: Band, profiles: slice = EVERY) -> Iterator[tuple[Field, Field]]:
+    def _fields(self, pushes: Tensor, band: Band, synthesise: Synthesis) -> Iterator[tuple[Field, Field]]:
         """Steps the momentum, and gives w at the start and the predicted end of each step."""
-        noises = (same_as(noise, band.symbol) for noise in self._noise(pushes / self.substeps, self.profiles[profiles]))
+        # Where the fields outweigh their sums, one pass over them serves many steps.
+        chunks = (pushes / self.substeps).transpose(0, 1).split(max(1, pushes.shape[2] // (4 * len(pushes))))
+        noises = (same_as(noise, band.symbol) for steps in chunks for noise in synthesise(steps))
         noises = (noise for noise in noises for _ in range(self.substeps))
         if self.momentum is None:
             yield from ((noise, noise) for noise in noises)
@@ -94,12 +99,6 @@ class Flow:
             if step < steps:
                 m = _heun(m, first, coadjoint(late, predicted, band.spectral, partials(band.local, late)))
             yield early, late
-
-    def _noise(self, pushes: Tensor, profiles: Tensor) -> Iterator[Float[Tensor, "n d *nodes"]]:
-        """Each step's sum(sigma dW). Where the profiles outweigh the fields, one pass over them serves many steps."""
-        count, _, size, dim = pushes.shape
-        for steps in pushes.permute(1, 0, 3, 2).contiguous().split(max(1, size // (count * dim))):
-            yield from (steps @ profiles).unflatten(-1, self.band.nodes)
 
 
 def _heun(start: Field, first: Field, second: Field) -> Field:
@@ -116,7 +115,7 @@ class TracedFlow(Flow):
     Strong noise draws the map out into filaments that no coarse grid can carry, though the fields stay smooth.
     """
 
-    def at(self, pushes: Float[Tensor, "n steps p d"], axes: Axes) -> Tensor:
+    def at(self, pushes: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
         band, dim = self.band, self.model.grid.dim
         origin, step = (per_axis(x, pushes) for x in ([x[0] for x in band.axes], band.step))
         start = (mesh(axes, pushes) - origin) / step
@@ -131,7 +130,7 @@ class TracedFlow(Flow):
             return spline((points.clamp(low, high) + 1).repeat_interleave(dim, 0)).view_as(points)
 
         points = start.expand(len(pushes), *start.shape)
-        for early, late in reversed(list(self._fields(pushes, band))):
+        for early, late in reversed(list(self._fields(pushes, band, self.synthesise))):
             first = read(late, points)
             points = points - (first + read(early, points - first)) / 2
         return (points - start) * step

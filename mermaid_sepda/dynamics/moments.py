@@ -13,7 +13,7 @@ from ..geometry.arrays import Array, as_image, same_kind
 from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.spline import Spline
-from ..noise.families import Noise, as_noise
+from ..noise.base import Noise, as_noise
 from .flow import Model
 from .inputs import as_momentum, drift_of, positive
 from .quadrature import LEAST_VARIANCE, MAX_ORDER, cholesky, read_moments
@@ -43,10 +43,14 @@ def moments(
     """The moments of what `simulate` draws from the same arguments. With tensors they are differentiable.
 
     They are exact to second order in amplitude / width, and for noise that is constant in space.
+
+    Returns:
+        The mean and variance image `[*grid]`, the mean map `[d, *grid]` in units, and the covariance of the map
+        `[*grid, d, d]` in physical units.
     """
     image = as_image(template, "template")
     grid = Grid(image.shape, spacing)
-    variances = as_noise(noise).table(image, grid.dim).square()
+    variances = as_noise(noise).weights(image, grid.dim).square()
     drift = drift_of(as_momentum(momentum, grid, image))
     model = Model(grid, kernel or GaussianKernel(), noise, drift, image, positive(time, "time"))
     law = MapLaw(respond(model, len(variances)))
@@ -62,19 +66,19 @@ class MapLaw:
     def __init__(self, response: Response) -> None:
         self.response, self.grid = response, response.band.grid
 
-    def mean_map(self, variances: Float[Tensor, "phases p d"]) -> Float[Tensor, "d *grid"]:
+    def mean_map(self, variances: Float[Tensor, "phases w"]) -> Float[Tensor, "d *grid"]:
         return self.response.band.interpolate(self.response.mean(variances)) + self.grid.identity(variances)
 
-    def covariance(self, variances: Float[Tensor, "phases p d"]) -> Float[Tensor, "d d *grid"]:
-        parts = self.response.sensitivity.unbind(4)
-        rows = [torch.stack([torch.tensordot(variances, (a * b).sum(3), 3) for b in parts]) for a in parts]
+    def covariance(self, variances: Float[Tensor, "phases w"]) -> Float[Tensor, "d d *grid"]:
+        parts = self.response.sensitivity.unbind(3)
+        rows = [torch.stack([torch.tensordot(variances, (a * b).sum(2), 2) for b in parts]) for a in parts]
         return self.at_voxels(torch.stack(rows))
 
     @cached_property
-    def products(self) -> Float[Tensor, "phases p d d d *nodes"]:
+    def products(self) -> Float[Tensor, "phases w d d *nodes"]:
         """The covariance that each field gives at unit amplitude."""
         sensitivity = self.response.sensitivity
-        return sum(s.unsqueeze(4) * s.unsqueeze(3) for s in sensitivity.unbind(3))  # type: ignore[return-value]
+        return sum(s.unsqueeze(3) * s.unsqueeze(2) for s in sensitivity.unbind(2))  # type: ignore[return-value]
 
     def at_voxels(self, covariance: Float[Tensor, "d d *nodes"]) -> Float[Tensor, "d d *grid"]:
         """Interpolates the Cholesky factor, which is smoother than the covariance and keeps it positive."""

@@ -23,9 +23,8 @@ class SeededPaths:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def draw(self, seed: int, indices: range) -> Float[Tensor, "n steps p d"]:
-        dim = self.model.grid.dim
-        shape = self.steps, self.model.noise.count(dim), dim
+    def draw(self, seed: int, indices: range) -> Float[Tensor, "n steps w"]:
+        shape = self.steps, self.model.processes
         words = 4 * math.ceil(math.prod(shape) / 4)
         stream = np.random.Philox(seed).advance(indices.start * words // 4)
         bits = (stream.random_raw((len(indices), words))[:, : math.prod(shape)] >> np.uint64(12)).view(np.int64)
@@ -46,20 +45,19 @@ class GivenPaths:
     """The user's own Wiener increments."""
 
     def __init__(self, model: Model, increments: Tensor, count: int) -> None:
-        dim = model.grid.dim
-        width = model.noise.count(dim) * dim
+        width = model.processes
         if increments.dim() != 3 or increments.shape[2] != width or not increments.numel():
             raise InputError(f"increments must be [count, steps, {width}], not {tuple(increments.shape)}.")
         if count not in (1, len(increments)):
             raise InputError(f"count is {count}, but increments holds {len(increments)} paths.")
-        self.increments = increments.unflatten(2, (-1, dim))
+        self.increments = increments
 
     def __len__(self) -> int:
         return len(self.increments)
 
     def probes(self, count: int) -> Tensor:
         """Paths spread over the range of sizes, from the largest down."""
-        order = self.increments.cumsum(1).square().sum((1, 2, 3)).argsort(descending=True)
+        order = self.increments.cumsum(1).square().sum((1, 2)).argsort(descending=True)
         return self.increments[order[:: math.ceil(len(order) / count)]]
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, slice]]:

@@ -21,7 +21,7 @@ from torchdiffeq import odeint_adjoint
 from ..errors import ConvergenceError, InputError
 from ..geometry import separable
 from ..geometry.grid import Grid
-from ..noise.families import Noise
+from ..noise.base import Noise
 from .transport import advection, coadjoint
 
 MAX_STEPS = 2000

@@ -43,7 +43,7 @@ def first_nodes(model: Model, per_width: float = NODES_PER_WIDTH) -> tuple[int, 
 
 def resolve(
     model: Model,
-    probes: Float[Tensor, "n steps p d"],
+    probes: Float[Tensor, "n steps w"],
     tolerance: float,
     kind: type[Flow] = Flow,
     effort: int = MAX_EFFORT,

@@ -9,6 +9,7 @@ curvature. So the feedback of the noise on the velocity is kept. Then, with inde
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,10 +18,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry.band import Band
-from ..geometry.separable import partials
-from ..noise.families import phase_shares
+from ..noise.base import phase_shares
 from .flow import Flow, Model
 from .resolution import NODES_PER_WIDTH, first_nodes, resolve
+from .transport import advection
 
 STEPS = 4
 PUSH = 0.05
@@ -36,18 +37,17 @@ class Response:
 
     band: Band
     drift: Float[Tensor, "d *nodes"]
-    sensitivity: Float[Tensor, "phases p d modes d *nodes"]
-    curvature: Float[Tensor, "phases p d d *nodes"]
+    sensitivity: Float[Tensor, "phases w modes d *nodes"]
+    curvature: Float[Tensor, "phases w d *nodes"]
 
-    def mean(self, variances: Float[Tensor, "phases p d"]) -> Float[Tensor, "d *nodes"]:
+    def mean(self, variances: Float[Tensor, "phases w"]) -> Float[Tensor, "d *nodes"]:
         """The mean displacement, given the squared amplitudes."""
-        return self.drift + torch.tensordot(variances, self.curvature, 3)
+        return self.drift + torch.tensordot(variances, self.curvature, 2)
 
 
 def drift_flow(model: Model, phases: int = 1, curved: bool = False) -> Flow:
     """A flow that resolves the drift and the profiles in `STEPS` increments a phase."""
-    dim = model.grid.dim
-    still = model.like.new_zeros(1, STEPS * phases, model.noise.count(dim), dim)
+    still = model.like.new_zeros(1, STEPS * phases, model.processes)
     return resolve(model, still, TOLERANCE, per_width=NODES[curved])
 
 
@@ -60,40 +60,40 @@ def respond(model: Model, phases: int = 1, flow: Flow | None = None, curved: boo
     if model.momentum is None:
         return _still_response(model, phases, NODES[curved])
     flow = drift_flow(model, phases, curved) if flow is None else Flow(model, flow.band.nodes, flow.substeps)
-    dim, like = model.grid.dim, model.like
-    count = model.noise.count(dim)
-    shapes = _time_modes(model, phases)
-    push = PUSH if curved else PUSH / 20
-    sizes = torch.from_numpy(push * model.noise.lengths(model.grid) / math.sqrt(model.time)).to(like)
-    still = like.new_zeros(1, STEPS * phases, count, dim)
+    like, count, shapes = model.like, model.processes, _time_modes(model, phases)
+    lengths = model.noise.lengths(model.grid)[model.noise.owners(model.grid.dim)]
+    fields = model.noise.vector_fields(model.grid, flow.band.axes, like)
+    peaks = fields.detach().flatten(1).abs().amax(1).clamp_min(1e-12)
+    sizes = torch.from_numpy((PUSH if curved else PUSH / 20) * lengths / math.sqrt(model.time)).to(like) / peaks
+    still = like.new_zeros(1, STEPS * phases, count)
     accurate_drift = flow.displacements(still)[0]
     # A difference of two solves shares most of their error, so it can take longer steps.
     flow = Flow(model, flow.band.nodes, math.ceil(flow.substeps / 2))
     drift = flow.displacements(still)[0]
 
-    sensitivity = like.new_empty(phases, count, dim, shapes.shape[1], *drift.shape)
-    curvature = like.new_zeros(phases, count, dim, *drift.shape)
-    batch = max(1, (2**14 if like.is_cpu else 2**21) // (dim * math.prod(flow.band.nodes)))
+    sensitivity = like.new_empty(phases, count, shapes.shape[1], *drift.shape)
+    curvature = like.new_zeros(phases, count, *drift.shape)
+    batch = max(1, (2**14 if like.is_cpu else 2**21) // math.prod(flow.band.nodes))
     for phase, first in product(range(phases), range(0, count, batch)):
         some = slice(first, first + batch)
-        pushes, size = _pushes(shapes[phase], sizes[some], dim), sizes[some].view(-1, *[1] * (dim + 3))
-        ahead = (flow.displacements(pushes, some) - drift).view_as(sensitivity[phase, some])
-        behind = (flow.displacements(-pushes, some) - drift).view_as(ahead) if curved else -ahead
+        # One path for each field and time mode.
+        pushes = (shapes[phase, :, :, None] * torch.diag(sizes[some])[:, None, None]).flatten(0, 1)
+        size, chosen = sizes[some].view(-1, *[1] * (drift.dim() + 1)), partial(torch.tensordot, b=fields[some], dims=1)
+        ahead = (flow.displacements(pushes, chosen) - drift).view_as(sensitivity[phase, some])
+        behind = (flow.displacements(-pushes, chosen) - drift).view_as(ahead) if curved else -ahead
         sensitivity[phase, some] = (ahead - behind) / (2 * size)
-        curvature[phase, some] = ((ahead + behind) / (2 * size**2)).sum(2)
+        curvature[phase, some] = ((ahead + behind) / (2 * size**2)).sum(1)
     return Response(flow.band, accurate_drift, sensitivity, curvature)
 
 
 def _still_response(model: Model, phases: int, per_width: float) -> Response:
     """Without drift the terms are known: a field sigma gives -sigma and (D sigma) sigma / 2 for each unit of time."""
     band, dim = Band(model.grid, first_nodes(model, per_width), model.kernel, model.like), model.grid.dim
-    profiles = model.noise.profiles(model.grid, band.axes, model.like)
+    fields = model.noise.vector_fields(model.grid, band.axes, model.like)
     shares = phase_shares(phases, model.noise.duration, np.array([0, model.time]))
-    lengths = torch.from_numpy(shares * model.time).to(profiles).view(phases, *[1] * (dim + 3))
-    eye = torch.eye(dim, dtype=profiles.dtype, device=profiles.device).view(dim, dim, *[1] * dim)
-    fields = eye * profiles[:, None, None]
-    curvature = lengths / 2 * fields * torch.stack(partials(band.local, profiles), 1)[:, None]
-    return Response(band, profiles.new_zeros(dim, *band.nodes), (-lengths.sqrt() * fields).unsqueeze(3), curvature)
+    lengths = torch.from_numpy(shares * model.time).to(fields).view(phases, *[1] * (dim + 2))
+    curvature = lengths / 2 * advection(fields, fields, band.local)
+    return Response(band, fields.new_zeros(dim, *band.nodes), (-lengths.sqrt() * fields).unsqueeze(2), curvature)
 
 
 def _time_modes(model: Model, phases: int) -> Float[Tensor, "phases modes steps"]:
@@ -106,9 +106,3 @@ def _time_modes(model: Model, phases: int) -> Float[Tensor, "phases modes steps"
     shapes = np.stack([np.ones_like(lengths), middles - centres[:, None]], 1)
     norms = np.sqrt((shapes**2 * lengths[:, None]).sum(2, keepdims=True))
     return torch.from_numpy(shapes * lengths[:, None] / norms.clip(1e-9)).to(model.like)
-
-
-def _pushes(shapes: Float[Tensor, "modes steps"], sizes: Float[Tensor, " p"], dim: int) -> Float[Tensor, "n steps p d"]:
-    """One path for each profile, axis and time mode, in that order."""
-    chosen = torch.diag(sizes.repeat_interleave(dim))
-    return (shapes[:, :, None] * chosen[:, None, None]).flatten(0, 1).unflatten(-1, (-1, dim))

@@ -16,7 +16,7 @@ from ..geometry.jacobian import jacobian_determinant, stretch
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.separable import partials
 from ..geometry.spline import Spline
-from ..noise.families import Noise, as_noise
+from ..noise.base import Noise, as_noise
 from ..parallel import Client, in_order, torch_has_the_cores
 from .flow import Model, TracedFlow
 from .inputs import as_momentum, drift_of, positive, whole
@@ -66,13 +66,17 @@ def simulate(
         spacing: The physical voxel size.
         count: The number of samples.
         seed: Sample i depends on this and on i alone. None draws a fresh seed.
-        increments: Wiener increments `[count, steps, profiles * d]`, the axis fastest, in place of random ones.
+        increments: Wiener increments `[count, steps, processes]` in place of random ones. Scalar profiles have d
+            processes each, the axis fastest.
         kernel: Turns momentum into velocity; mermaid's default smoother unless given.
         time: How long the flow runs.
         steps: The number of Wiener increments to draw. The solver takes smaller steps within them as needed.
         first: The index of the first sample, to draw a large cohort in parts.
         tolerance: The error allowed in the maps, in voxels rms.
         client: A Dask client, or any executor, to draw the batches on.
+
+    Returns:
+        The images `[count, *grid]`, their maps `[count, d, *grid]` in units, and the seed.
     """
     image = as_image(template, "template")
     grid = Grid(image.shape, spacing)
@@ -112,7 +116,7 @@ class Drawer:
         self.batch = max(1, min(size, budget // 256))
         self.identity = grid.identity(model.like)
 
-    def draw(self, increments: Float[Tensor, "n steps p d"], wanted: slice) -> tuple[Tensor, Tensor]:
+    def draw(self, increments: Float[Tensor, "n steps w"], wanted: slice) -> tuple[Tensor, Tensor]:
         """The `wanted` part of the batch. A path that folds is solved again more finely."""
         grid, flow, pushes = self.model.grid, self.flow, self.model.pushes(increments)
         if isinstance(flow, TracedFlow):

@@ -1,175 +1,111 @@
-"""Registers one batch of subjects. These functions are pure, so they can run in any thread or on any machine."""
+"""Registers one batch of subjects. The tasks are pure, so they can run in any thread or on any machine."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .descent import descend
-from .evidence import weigh
-from .prior import Prior
-from .residuals import Residuals, tally
-from .view import Comparison, Reference, View
+from ..registration.likelihood import Comparison, Likelihood
+from ..registration.prior import LowRankPrior
+from ..registration.problem import Problem
+from ..registration.transform import Warp
+from ..solvers.descent import minimise
+from ..solvers.lbfgs import Lbfgs
+from .observations import whitened
+from .reference import Hessian, Reference
+from .space import Scale
 
 Results = tuple[Tensor, ...]
 
-GAIN_SD = 0.1
 TOLERANCE = 0.08
-"""The fall in negative log probability that may be left, for each parameter that the images determine."""
-ITERATIONS = 25
-INVERTED_SIZE, FEW_ROWS = 700, 40
-"""Up to this size, inverting a shared factor costs less than solving with it again and again for many rows."""
+"""In nats for each degree of freedom. What is left is then 0.4 posterior standard deviations, before a last step."""
+ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
 FAR_OFF, STRAGGLING = 2.0, 3.0
-FIRST_ITERATIONS = 5
+"""Times the expected squared residual: where a typical edge starts to count as outlying, and where one is left behind."""
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What all subjects share in a sweep. `drift` is the prior's mean."""
+class Sweep:
+    """What subjects share who each have a reference of their own."""
 
-    view: View
-    noise: Residuals
-    prior: Prior
-    drift: Float[Tensor, " k"]
-
-    @property
-    def intensity_precision(self) -> Tensor:
-        """Of the prior on the gain and the offset."""
-        gain = self.view.gain
-        variance = GAIN_SD**2 * np.prod(gain.knots) / len(gain)
-        return 1 / self.drift.new_tensor([10 * variance, *[variance] * (len(gain) - 1), 1.0])
+    scale: Scale
+    likelihood: Likelihood
+    prior: LowRankPrior
 
 
-class Problem:
-    """The posterior of the subjects who use one of `references`, whose intervals are `spans` times the mean."""
+def solve(
+    hessian: Hessian, problem: Problem, start: Float[Tensor, "n size"], roughly: bool = False
+) -> tuple[Tensor, Comparison]:
+    """The most probable unknowns, and the comparison there.
 
-    def __init__(self, stage: Stage, references: Float[Tensor, "g *grid"], spans: Float[Tensor, " g"]) -> None:
-        self.stage, self.reference, k = stage, Reference(stage.view, references), stage.view.moving
-        self.information = self.reference.information(stage.noise)
-        hessian = self.information.clone()
-        hessian[:, :k, :k] += stage.prior.precision / spans[:, None, None]
-        hessian.diagonal(dim1=1, dim2=2)[:, k:] += stage.intensity_precision
-        self.factor = torch.linalg.cholesky(hessian).to(references)
-        signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (2 * len(spans), len(hessian[0]))))
-        draws = torch.linalg.solve_triangular(
-            self.factor.mT, signs.to(references).view(len(spans), 2, -1).mT, upper=True
-        )
-        self.determined = float((self.information @ draws.double() * draws).sum(1).mean())
-        """Roughly how many parameters the images determine."""
+    Subjects whose residuals are still large first take a few steps under a relaxed loss. The batch stops when it has
+    converged on average, so those that are left far behind go on by themselves. `roughly` stops after the relaxed
+    steps if those leave no subject behind, which is near enough to start a finer level from.
+    """
+    likelihood = problem.likelihood
 
-    def solved(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
-        """Applies the inverse of the Hessian."""
-        if len(self.factor) == 1 and len(rows) > FEW_ROWS and rows.shape[1] <= INVERTED_SIZE:
-            return rows @ self._inverse
-        half = torch.linalg.solve_triangular(
-            self.factor, rows.view(len(self.factor), -1, rows.shape[1]).mT, upper=False
-        )
-        columns: Tensor = torch.linalg.solve_triangular(self.factor.mT, half, upper=True)
-        return columns.mT.reshape(rows.shape)
+    def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
+        direction = Lbfgs(hessian.factor.solve, MEMORY)
+        outcome = minimise(on, on.state(point, *there), direction, TOLERANCE * hessian.degrees, iterations)
+        found: Tensor = outcome.at.point + outcome.step
+        return found
 
-    def solve(
-        self, start: Float[Tensor, "n size"], spans: Tensor, observed: Tensor, roughly: bool = False
-    ) -> tuple[Tensor, Comparison]:
-        """The most probable parameters, and the comparison there.
-
-        Subjects whose residuals are still large first take a few lenient steps. The batch stops when it has converged
-        on average, so those that are left far behind go on by themselves. `roughly` stops after the lenient steps
-        if those leave no subject behind, which is near enough to start a finer view from.
-        """
-        noise, compare = self.stage.noise, self.reference.compare
-        at = compare(start, observed)
-        if (excess := self.excess(at)).clamp_min(1).mean() > FAR_OFF:
-            start = self._descend(start, spans, at, noise.lenient(excess), FIRST_ITERATIONS)
-            at = compare(start, observed)
-            if roughly and self.excess(at).max() < STRAGGLING:
-                return start, at
-        found = self._descend(start, spans, at, noise, ITERATIONS)
-        excess = self.excess(at := compare(found, observed))
-        behind = excess > STRAGGLING * excess.median().clamp_min(1)
-        if len(self.factor) == 1 and behind.any():
-            again = found[behind]
-            for loss in (noise.lenient(excess[behind]), noise):
-                again = self._descend(again, spans[behind], compare(again, observed[behind]), loss, ITERATIONS)
-            found[behind] = again
-            at = compare(found, observed)
-        return found, at
-
-    def excess(self, at: Comparison) -> Float[Tensor, " n"]:
-        return self.stage.noise.excess(at.residual, at.leverage)
-
-    def _descend(self, start: Tensor, spans: Tensor, at: Comparison, noise: Residuals, iterations: int) -> Tensor:
-        """`at` is the comparison at `start`."""
-        stage, k = self.stage, self.stage.view.moving
-        centre, spans, firmness = spans[:, None] * stage.drift, spans[:, None], stage.intensity_precision
-
-        def measured(parameters: Tensor, there: Comparison) -> tuple[Tensor, Tensor]:
-            misfit, gradient = self.reference.misfit(there, noise)
-            moves, intensity = parameters[:, :k] - centre, parameters[:, k:]
-            pull = torch.cat([stage.prior.pull(moves) / spans, intensity * firmness], 1)
-            penalty = (pull * torch.cat([moves, intensity], 1)).sum(1) / 2
-            return misfit + penalty.to(misfit), gradient.add_(pull.to(gradient))
-
-        def objective(parameters: Tensor) -> tuple[Tensor, Tensor]:
-            return measured(parameters, self.reference.compare(parameters, at.observed))
-
-        return descend(objective, (start, *measured(start, at)), self.solved, TOLERANCE * self.determined, iterations)
-
-    @cached_property
-    def _inverse(self) -> Tensor:
-        return torch.cholesky_inverse(self.factor[0].double()).to(self.factor)
-
-    def recovered(self) -> Float[Tensor, "2 probes k"]:
-        """What registration would recover of the prior's probes without noise, as a mean over the references."""
-        probes = self.stage.prior.probes()
-        k = probes.shape[2]
-        pushed = (probes.flatten(0, 1) @ self.information[:, :k]).flatten(0, 1).to(self.factor)
-        found = self.solved(pushed)
-        return found[:, :k].unflatten(0, (-1, *probes.shape[:2])).mean(0).double()
-
-    def weighed(
-        self, reference: int, parameters: Float[Tensor, "n size"], span: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The evidence of the subjects of one reference, with the gain and the offset integrated out."""
-        stage, k, full = self.stage, self.stage.view.moving, self.information[reference]
-        nuisance = full[k:, k:] + torch.diag(stage.intensity_precision)
-        information = full[:k, :k] - full[:k, k:] @ torch.linalg.solve(nuisance, full[k:, :k])
-        moves = parameters[:, :k].double()
-        readings, rows, strengths = weigh(information, stage.prior, moves, stage.prior.pull(moves / span - stage.drift))
-        return readings, rows * stage.view.damping, strengths
+    at = problem.compare(start)
+    if (excess := likelihood.excess(at[1])).clamp_min(1).mean() > FAR_OFF:
+        start = descend(replace(problem, likelihood=likelihood.relaxed(excess)), start, at, RELAXED_ITERATIONS)
+        at = problem.compare(start)
+        if roughly and likelihood.excess(at[1]).max() < STRAGGLING:
+            return start, at[1]
+    found = descend(problem, start, at, ITERATIONS)
+    excess = likelihood.excess(comparison := problem.compare(found)[1])
+    behind = excess > STRAGGLING * excess.median().clamp_min(1)
+    if hessian.reference.count == 1 and behind.any():
+        again, few = found[behind], problem.rows(behind)
+        for loss in (likelihood.relaxed(excess[behind]), likelihood):
+            again = descend(replace(few, likelihood=loss), again, few.compare(again), ITERATIONS)
+        found[behind] = again
+        comparison = problem.compare(found)[1]
+    return found, comparison
 
 
-# The tasks. Each takes what all subjects share, the subjects' own references unless they share one, their parameters so
-# far, their spans and their images. It returns their new parameters first.
+# The tasks. Each takes what all subjects share, the subjects' own references unless they share one, their unknowns so
+# far, and the arguments of `Hessian.problem`. It returns their new unknowns first.
 
 
-def approach(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
-    return (_problem(shared, own, spans).solve(start, spans, seen, roughly=True)[0],)
+def approach(shared: Sweep | Hessian, own: Tensor | None, start: Tensor, *subjects: Tensor) -> Results:
+    hessian = _hessian(shared, own, *subjects)
+    return (solve(hessian, hessian.problem(*subjects), start, roughly=True)[0],)
 
 
-def settle(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
-    return (_problem(shared, own, spans).solve(start, spans, seen)[0],)
+def converge(shared: Sweep | Hessian, own: Tensor | None, start: Tensor, *subjects: Tensor) -> Results:
+    """Then the residuals' excess."""
+    hessian = _hessian(shared, own, *subjects)
+    found, at = solve(hessian, hessian.problem(*subjects), start)
+    return found, hessian.likelihood.excess(at)
 
 
-def teach(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
-    """Then the residuals' tally, and the recovered probes."""
-    problem = _problem(shared, own, spans)
-    found, at = problem.solve(start, spans, seen)
-    return found, tally(at.residual, at.leverage, problem.stage.noise), problem.recovered()
+def expectation(
+    shared: Sweep | Hessian, own: Tensor | None, start: Tensor, probes: Tensor, *subjects: Tensor
+) -> Results:
+    """Then what the hyperparameters are updated from: the comparison, what is recovered of `probes`, and the degrees."""
+    hessian = _hessian(shared, own, *subjects)
+    found, at = solve(hessian, hessian.problem(*subjects), start)
+    recovered = hessian.recovered(probes) * len(found)
+    return found, at.warped, at.slopes, at.target, recovered, found.new_tensor(hessian.degrees)
 
 
-def testify(shared: Stage | Problem, own: Tensor | None, start: Tensor, spans: Tensor, seen: Tensor) -> Results:
-    """Then the residuals' excess, and the three tensors of evidence for each subject that has its own reference."""
-    problem = _problem(shared, own, spans)
-    found, at = problem.solve(start, spans, seen)
-    each = () if own is None else enumerate(spans)
-    return found, problem.excess(at), *[part for i, span in each for part in problem.weighed(i, found[i : i + 1], span)]
+def linearise(shared: Sweep, own: Tensor, start: Tensor, *subjects: Tensor) -> Results:
+    """Then the residuals' excess, and the three tensors of each subject's whitened observations."""
+    hessian, (*_, mean, spread) = _hessian(shared, own, *subjects), subjects
+    found, at = solve(hessian, hessian.problem(*subjects), start)
+    each = (whitened(hessian, i, found[i : i + 1], mean[i : i + 1], spread[i]) for i in range(len(found)))
+    return found, hessian.likelihood.excess(at), *[part for parts in each for part in parts]
 
 
-def _problem(shared: Stage | Problem, own: Tensor | None, spans: Tensor) -> Problem:
-    if isinstance(shared, Problem):
+def _hessian(shared: Sweep | Hessian, own: Tensor | None, *subjects: Tensor) -> Hessian:
+    if isinstance(shared, Hessian):
         return shared
     assert own is not None
-    return Problem(shared, own, spans)
+    _, weight, _, spread = subjects
+    return Hessian(Reference(shared.scale, own), shared.likelihood, shared.prior, weight, spread.to(torch.float64))

@@ -1,4 +1,4 @@
-"""Expresses noise fields, carried along by the drift, in the basis that the evidence uses.
+"""Expresses noise fields, carried along by the drift, in the basis of the registrations.
 
 Only the response to each Wiener path's endpoint is used. The response to the path's shape is no larger than the
 second-order terms, so its variance says more about those than about the amplitudes.
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..dynamics.flow import Flow, Model
@@ -16,16 +16,12 @@ from ..dynamics.response import Response, respond
 from ..errors import InputError
 from ..geometry import separable
 from ..geometry.band import Band
-from ..noise.families import Noise, phase_shares
-from .basis import Basis
-
-Columns = Float[Tensor, "p d k"]
-"""The displacement that each field gives per root of time, at unit amplitude."""
-MAX_VARIANCES = 2048
+from ..geometry.basis import Basis
+from ..noise.base import MAX_PROFILES, Noise, phase_shares
 
 
 @dataclass(frozen=True)
-class Freedom:
+class VarianceStructure:
     """Which amplitudes may differ: those along different axes, and those in each of `phases` parts of `duration`."""
 
     dim: int
@@ -34,48 +30,70 @@ class Freedom:
     duration: float = 1.0
 
     def check(self, noise: Noise) -> None:
-        if noise.count(self.dim) * self.phases * self.dim**self.anisotropic > MAX_VARIANCES:
+        if self.anisotropic and any(term.vectors for term in noise.terms):
+            raise InputError("anisotropic needs scalar profiles: a vector field has its own direction.")
+        if noise.count(self.dim) * self.phases * self.dim**self.anisotropic > MAX_PROFILES:
             raise InputError(
-                f"That is over {MAX_VARIANCES} amplitudes: use fewer profiles or phases, or isotropic noise."
+                f"That is over {MAX_PROFILES} amplitudes: use fewer profiles or phases, or isotropic noise."
             )
 
-    def table(self, values: Tensor) -> Float[Tensor, "phases p 1_or_d"]:
-        """Lays out one value for each fitted variance."""
-        return values.view(self.phases, -1, self.dim**self.anisotropic)
+    def owners(self, noise: Noise, like: Tensor) -> Int[Tensor, " w"]:
+        """For each Wiener process, which of a phase's variances it has."""
+        owners = torch.from_numpy(noise.owners(self.dim)).to(like.device)
+        return torch.arange(len(owners), device=like.device) if self.anisotropic else owners
 
     def shaped(self, values: Tensor) -> Tensor:
         """One value for each fitted variance, in the shape of `Noise.amplitudes`."""
-        return self.table(values) if self.phases > 1 else self.table(values)[0].squeeze(1)
+        table = values.view(self.phases, -1, self.dim**self.anisotropic)
+        return table if self.phases > 1 else table[0].squeeze(1)
 
     def exposure(self, time: float, like: Tensor) -> Float[Tensor, " phases"]:
         """How long each phase has acted by `time`."""
         return torch.from_numpy(phase_shares(self.phases, self.duration, np.array([0, time]))[0] * time).to(like)
 
+    def loading(self, owners: Tensor, time: float) -> Float[Tensor, "w q"]:
+        """From the fitted variances to that of each Wiener process's effect at `time`."""
+        own = torch.nn.functional.one_hot(owners).double()
+        return torch.kron(self.exposure(time, own)[None], own)
+
 
 @dataclass(frozen=True)
 class Design:
-    """The columns at a few `horizons`, between which they are interpolated."""
+    """The displacement that each field gives per root of time, at a few `horizons` between which it is interpolated.
 
-    freedom: Freedom
+    The `pose` has d shifts that share one variance, and then turns that share another.
+    """
+
+    structure: VarianceStructure
+    owners: Int[Tensor, " w"]
     horizons: list[float]
-    stacked: Float[Tensor, "horizons p d k"]
+    stacked: Float[Tensor, "horizons w k"]
+    pose: Float[Tensor, "m k"]
 
-    def columns(self, time: float) -> Float[Tensor, "k components fields"]:
-        """A component is the fields that share an amplitude."""
+    @property
+    def size(self) -> int:
+        """The number of the fields' variances."""
+        return self.structure.phases * (int(self.owners.max()) + 1)
+
+    def columns(self, time: float) -> Float[Tensor, "w k"]:
         weights = self.stacked.new_tensor([np.interp(time, self.horizons, row) for row in np.eye(len(self.horizons))])
-        fields = 1 if self.freedom.anisotropic else self.freedom.dim
-        return torch.tensordot(weights, self.stacked, 1).flatten(0, 1).T.unflatten(1, (-1, fields))
+        return torch.tensordot(weights, self.stacked, 1)
+
+    def effects(self, time: float) -> Float[Tensor, "w+m k"]:
+        return torch.cat([self.columns(time), self.pose.to(self.stacked)])
+
+    def loading(self, time: float) -> Float[Tensor, "w+m q+2"]:
+        turns = torch.arange(len(self.pose), device=self.owners.device) >= self.structure.dim
+        return torch.block_diag(self.structure.loading(self.owners, time), torch.stack([~turns, turns], 1).double())
 
 
-def still_columns(noise: Noise, basis: Basis) -> Columns:
-    """Without drift a field's displacement is its profile. This is differentiable in centres and widths."""
-    profiles = -basis.project(noise.profiles(basis.grid, basis.samples, basis.like))
-    eye = torch.eye(basis.grid.dim, dtype=profiles.dtype, device=profiles.device)
-    return (eye[:, :, None] * profiles[:, None, None]).flatten(2)
-
-
-def still_design(noise: Noise, basis: Basis, freedom: Freedom) -> Design:
-    return Design(freedom, [1.0], still_columns(noise, basis)[None])
+def still_columns(noise: Noise, basis: Basis) -> Float[Tensor, "w k"]:
+    """Without drift a field's displacement is minus itself. This is differentiable in centres and widths."""
+    eye, parts = torch.eye(basis.grid.dim).to(basis.like), []
+    for term in noise.terms:
+        profiles = -basis.project(term.profiles(basis.grid, basis.samples, basis.like))
+        parts.append(profiles if term.vectors else (eye[:, :, None] * profiles[:, None, None]).flatten(0, 1))
+    return torch.cat(parts).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -85,10 +103,10 @@ class Carried:
     model: Model
     response: Response
     horizons: list[float]
-    stacked: Float[Tensor, "horizons p d k"]
+    stacked: Float[Tensor, "horizons w k"]
 
-    def design(self, freedom: Freedom) -> Design:
-        return Design(freedom, self.horizons, self.stacked)
+    def design(self, structure: VarianceStructure, pose: Tensor) -> Design:
+        return Design(structure, structure.owners(self.model.noise, pose), self.horizons, self.stacked, pose)
 
 
 def carry(model: Model, basis: Basis, times: Tensor | None = None, flow: Flow | None = None) -> Carried:
@@ -100,8 +118,7 @@ def carry(model: Model, basis: Basis, times: Tensor | None = None, flow: Flow | 
     columns = []
     for time in horizons:
         at = response if time == model.time else respond(replace(model, time=time), curved=False)
-        endpoint = at.sensitivity[0, :, :, 0] / time**0.5
-        columns.append(relative(at.band, at.drift, endpoint.flatten(0, 1), basis).unflatten(0, endpoint.shape[:2]))
+        columns.append(relative(at.band, at.drift, at.sensitivity[0, :, 0] / time**0.5, basis))
     return Carried(model, response, horizons, torch.stack(columns))
 
 

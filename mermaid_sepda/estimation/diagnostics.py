@@ -3,49 +3,60 @@
 import torch
 from torch import Tensor
 
-from .evidence import split
-from .likelihood import Likelihood
-from .observation import Observation
+from .groupwise import Groupwise
+from .marginal import Parameters
+from .mixed import MixedModel
+from .observations import split
 
 MOST_JUDGED = 64
+"""Held-out subjects, who give the explained variance to about 1%."""
 
 
-def atypicality(likelihood: Likelihood, parameters: Tensor, excess: Tensor) -> Tensor:
+def atypicality(model: MixedModel, parameters: Parameters, excess: Tensor) -> Tensor:
     """Each subject's squared deformation over what the model expects, which is near 1 if the subject is typical.
 
     It is the largest of that ratio along the noise fields, that in all the deformation that the image shows, and the
     `excess` of what no deformation explains.
     """
-    ratios = parameters.new_zeros(len(excess))
+    ratios, first = parameters.noise.new_zeros(len(excess)), model.first_guess()
     # In all but noiseless images the model's own small errors would otherwise set the scale.
-    floors = likelihood.first_guess()[-2:] * parameters.new_tensor([10, 1])
-    for law in likelihood.marginals(torch.cat([parameters[:-2], torch.maximum(parameters[-2:], floors)])):
-        along = (law.matched - law.endpoints @ law.overlap).square() @ law.variances
-        expected = (law.posterior * law.overlap).sum().clamp_min(1)
+    remainder, noise = (
+        torch.maximum(parameters.remainder, 10 * first.remainder),
+        torch.maximum(parameters.noise, first.noise),
+    )
+    for law in model.marginals(parameters._replace(remainder=remainder, noise=noise)):
+        fields = law.active < len(model.design.owners)
+        along = (law.matched - law.predictions @ law.overlap).square() @ (law.variances * fields)
+        expected = (law.posterior * law.overlap)[fields].sum().clamp_min(1)
         ratios[law.group.subjects] = torch.maximum(along / expected, law.distances() / len(law.diagonal))
     return torch.maximum(ratios, excess)
 
 
-def explained_variance(observation: Observation, likelihood: Likelihood, parameters: Tensor, free: Tensor) -> float:
-    """The share of held-out subjects' squared difference from their reference that moving along the fields removes.
+def predicted_moves(model: MixedModel, parameters: Parameters, constrained: Tensor) -> tuple[list[int], Tensor, Tensor]:
+    """Held-out subjects, and what the pose alone and what all effects predict of them once refitted on the others."""
+    design, (training, held_out) = model.design, split(model.groups)
+    parameters = MixedModel(training, design).maximise(parameters, constrained, tolerance=0.1).parameters
+    judged = set(sorted(subject for group in held_out for subject in group.subjects)[:MOST_JUDGED])
+    subjects, posed, moved = [], [], []
+    for law in MixedModel([group.subset(judged) for group in held_out], design).marginals(parameters):
+        effects = design.effects(law.group.time)[law.active]
+        subjects += law.group.subjects
+        posed.append((law.predictions * (law.active >= len(design.owners))).to(effects) @ effects)
+        moved.append(law.predictions.to(effects) @ effects)
+    return subjects, torch.cat(posed), torch.cat(moved)
 
-    The amplitudes are fitted again without those subjects. Gain, bias field and drift are taken out of both sides.
+
+def explained_variance(state: Groupwise, subjects: list[int], posed: Tensor, moved: Tensor) -> float:
+    """The share of the squared difference from their reference that `subjects` lose from `posed` to `moved`.
+
+    Both are coefficients beyond the drift. Gain and bias field are taken out of both sides.
     """
-    alignment, view, design = observation.alignment, observation.view, likelihood.design
-    training, held_out = split(observation.groups)
-    parameters = Likelihood(training, design).maximise(parameters, free, tolerance=0.1)
-    subjects = sorted(subject for group in held_out for subject in group.subjects)[:MOST_JUDGED]
-    still = alignment.parameters.clone()
-    still[:, : view.moving] = alignment.spans[:, None] * still[:, : view.moving].mean(0)
-    moved = still.clone()
-    for law in Likelihood([group.subset(set(subjects)) for group in held_out], design).marginals(parameters):
-        moved[law.group.subjects, : view.moving] += (
-            law.endpoints.to(moved) @ design.columns(law.group.time).flatten(1).T[law.active]
-        )
-    sums = still.new_zeros(2)
-    for reference, batch in alignment.pairs(view, subjects):
-        observed = alignment.observed(view, batch)
-        for i, state in enumerate((still, moved)):
-            sums[i] += (reference.compare(state[batch], observed).residual.square() * view.weight).sum()
+    drift = state.spans[subjects, None].to(moved) * state.velocities.mean(0)
+    shading, sums, done = state.unknowns[subjects, moved.shape[1] :], moved.new_zeros(2), 0
+    for batch in state.batches(subjects):
+        observed, rows = state.scale.observe(state.dataset.images, batch), slice(done, done := done + len(batch))
+        for i, moves in enumerate((posed, moved)):
+            at = state.compare(batch, torch.cat([drift[rows] + moves[rows], shading[rows]], 1), observed)
+            sums[i] += ((at.warped - at.target).square() * at.weight).sum()
     before, after = sums.tolist()
-    return float(1 - after / before) if before > 1e-8 * view.weight.numel() * len(subjects) else 0.0
+    return float(1 - after / before) if before > 1e-8 * at.target[0].numel() * len(subjects) else 0.0

@@ -14,49 +14,50 @@ from ..dynamics.flow import Flow, Model
 from ..dynamics.resolution import first_nodes
 from ..errors import ConvergenceError
 from ..geometry.band import Band
-from .basis import Basis
+from ..geometry.basis import Basis
 from .design import relative, still_columns
 from .drift import fit_momentum
-from .evidence import Evidence, split
+from .observations import Observations, split
 
 ROUGH_FIT, CLOSE_FIT = 0.15, 0.04
 """The share of held-out subjects' deformation that the layout may leave unexplained, without and with the drift."""
 NEEDED_FALL, LEAST_FALL = 0.85, 0.002
 """A spurious drift can mimic a little of the noise's own second-order terms, so a real one must do better."""
 SUBJECTS_PER_FIELD = 3
+"""With fewer, the subjects' deformations do not show the span of the fields."""
 THRIFT = 0.03
 """The price of mean squared momentum. Rough momentum that moves nothing could otherwise bend profiles at will."""
-STEPS = 2
-PUSH = 5e-3
+STEPS, PUSH = 2, 5e-3
+"""Of the finite differences: time steps, and a size in widths that keeps them linear but above rounding."""
 
 
-def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
+def hidden_drift(model: Model, group: Observations, basis: Basis) -> Tensor | None:
     """The momentum under which the layout explains the displacements clearly better, if there is one."""
     grid, like = model.grid, model.like
-    count, length = model.noise.count(grid.dim), float(model.noise.lengths(grid).min())
-    if SUBJECTS_PER_FIELD * count * grid.dim > min(group.readings.shape):
+    count, length = model.processes, float(model.noise.lengths(grid).min())
+    if SUBJECTS_PER_FIELD * count > min(group.values.shape):
         return None
     scale = group.evenness
-    roots = [torch.linalg.qr(part.readings * scale, mode="r")[1].T for (part,) in split([group])]
+    roots = [torch.linalg.qr(part.values * scale, mode="r")[1].T for (part,) in split([group])]
     training, held_out = (root / root.norm() for root in roots)
 
-    def unexplained(columns: Tensor, readings: Tensor) -> Tensor:
+    def unexplained(columns: Tensor, observed: Tensor) -> Tensor:
         fields = group.project(columns.T) * scale[:, None]
-        overlap, matched = fields.T @ fields, fields.T @ readings
+        overlap, matched = fields.T @ fields, fields.T @ observed
         ridge = torch.diag(1e-6 * overlap.diagonal().max().detach().expand(len(overlap)))
         return 1 - (matched * torch.linalg.solve(overlap + ridge, matched)).sum()
 
-    before = float(unexplained(still_columns(model.noise, basis).flatten(0, 1), held_out))
+    before = float(unexplained(still_columns(model.noise, basis), held_out))
     if not 2 * LEAST_FALL < before < ROUGH_FIT:
         return None
-    fields = torch.eye(count * grid.dim + 1, count * grid.dim, dtype=like.dtype, device=like.device)
-    pushes = (fields * PUSH * length / STEPS).view(-1, 1, count, grid.dim).expand(-1, STEPS, -1, -1)
+    fields = torch.eye(count + 1, count, dtype=like.dtype, device=like.device)
+    pushes = (fields * PUSH * length / STEPS)[:, None].expand(-1, STEPS, -1)
 
-    def under(momentum: Tensor, readings: Tensor) -> Tensor:
+    def under(momentum: Tensor, observed: Tensor) -> Tensor:
         moving = replace(model, momentum=momentum)
         flow = Flow(moving, first_nodes(moving))
         moved = flow.displacements(pushes)
-        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis), readings)
+        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis), observed)
 
     def misfit(band: Band, momentum: Tensor) -> Tensor:
         # A drift u shifts a profile by u / 2 on average, which leaves about (u / length)^2 / 8 unexplained.
@@ -67,7 +68,7 @@ def hidden_drift(model: Model, group: Evidence, basis: Basis) -> Tensor | None:
         )
 
     try:
-        momentum = fit_momentum(model, [misfit])
+        momentum = fit_momentum(model, misfit)
     except ConvergenceError:
         return None
     return momentum if under(momentum, held_out) < min(NEEDED_FALL * before - LEAST_FALL, CLOSE_FIT) else None

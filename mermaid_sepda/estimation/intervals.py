@@ -8,7 +8,6 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from ..dynamics.moments import MapLaw
-from .design import Freedom
 
 LEVEL = 0.95
 HIDDEN_SHARE = 0.1
@@ -52,17 +51,17 @@ def inverse(information: Tensor, free: Tensor) -> Tensor:
     return covariance
 
 
-def displacement_maps(law: MapLaw, fitted: Variances, freedom: Freedom, time: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The covariance `[*grid, d, d]`, rms per axis `[*grid]` and its limits `[*grid, 2]`: physical, per unit time."""
+def displacement_maps(law: MapLaw, fitted: Variances, loading: Tensor, time: float) -> tuple[Tensor, Tensor]:
+    """The covariance `[*grid, d, d]`, and the limits `[*grid, 2]` of the rms per axis: physical, per unit time.
+
+    `loading` takes the fitted variances to those of the Wiener processes' effects at `time`.
+    """
     grid, response, like = law.grid, law.response, law.response.drift
-    shares = freedom.exposure(time, fitted.values) / time
-    table = torch.tensordot(shares, freedom.table(fitted.values), 1).expand(1, -1, grid.dim).to(like)
     physical = grid.scale**2 / time
-    covariance = law.covariance(table).movedim((0, 1), (-2, -1)) * physical
+    covariance = law.covariance((loading @ fitted.values / time).to(like)[None]).movedim((0, 1), (-2, -1)) * physical
     variance = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)
 
-    each = response.sensitivity[0].square().sum((2, 3)).flatten(2).double() / grid.dim
-    each = torch.kron(shares[:, None], each.flatten(0, 1) if freedom.anisotropic else each.sum(1))
+    each = loading.T @ response.sensitivity[0].square().sum((1, 2)).flatten(1).double() / (grid.dim * time)
     error = ((fitted.covariance @ each) * each).sum(0).clamp_min(0).sqrt()
     hidden = (each / each.amax(1, keepdim=True).clamp_min(1e-100))[~fitted.constrained].sum(0)
     error, hidden = response.band.interpolate(
@@ -70,4 +69,4 @@ def displacement_maps(law: MapLaw, fitted: Variances, freedom: Freedom, time: fl
     )
     limits = root_interval(variance, error.square() * physical, fitted.draws)
     limits[..., 1][hidden > HIDDEN_SHARE] = torch.inf
-    return covariance, variance.sqrt(), limits
+    return covariance, limits

@@ -1,76 +1,151 @@
-"""Chooses a noise layout: Gaussian lattices over the foreground, judged on held-out subjects.
+"""Fits the amplitudes of a given layout, and if asked its centres and widths."""
 
-Real anatomy varies on many scales at once, and bumps of one width can make only one. So a candidate is a fine lattice
-with ever coarser ones above it; the fit leaves at zero those that it has no use for.
-"""
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-import math
-from collections.abc import Sequence
-from functools import cache
-
-import numpy as np
-from scipy.ndimage import binary_fill_holes
-from scipy.spatial import KDTree
+import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..noise.families import GaussianNoise
-from ..noise.lattices import hexagonal_lattice
-from .basis import Basis
-from .design import Freedom, still_design
-from .evidence import Evidence, split
-from .likelihood import Likelihood
+from ..dynamics.flow import Model
+from ..dynamics.moments import MapLaw
+from ..dynamics.response import respond
+from ..noise.base import Noise
+from .amplitudes import most_likely
+from .bootstrap import bias_factors
+from .calibration import calibration
+from .centres import learn_layout
+from .dataset import Dataset
+from .design import VarianceStructure, carry
+from .diagnostics import atypicality, explained_variance, predicted_moves
+from .findings import Findings
+from .groupwise import evenly
+from .hidden_drift import hidden_drift
+from .intervals import Variances, displacement_maps
+from .marginal import Parameters
+from .matching import match_moments
+from .mixed import MixedModel
+from .observe import Observed, observe
+from .origin import template_and_drift
+from .pose import Poses, pose_fields, undone
+from .pose_variance import without_pose
+from .space import knot_level
+from .template import filled
 
-LEAST_IMAGES = 6
-FINEST_WIDTH = 0.9
-"""In gaps between the basis's knots."""
-WIDTH_STEP = 1.35
-LEVEL_STEP = 1.8
-PITCHES = (1.6, 2.0, 2.5)
-COARSE_PITCH = 1.4
-"""In widths. The coarser lattices have few profiles, so they can afford to be dense."""
-MOST_PROFILES = 450
-MOST_LEARNED = 48
-
-
-def choose_layout(groups: Sequence[Evidence], basis: Basis, region: Tensor, single: bool = False) -> GaussianNoise:
-    """Widens the finest lattice while the held-out likelihood improves, then tries other densities.
-
-    `single` asks for one lattice of few profiles, as a start for learning centres and widths.
-    """
-    if sum(len(group.subjects) for group in groups) < LEAST_IMAGES:
-        raise InputError(f"Too few images to choose a noise layout: give noise, or at least {LEAST_IMAGES} images.")
-    training, held_out = split(groups)
-    inside = np.argwhere(binary_fill_holes(region.cpu().numpy())) * basis.grid.step
-    inside = inside[:: 1 + len(inside) // 50_000]
-    freedom = Freedom(basis.grid.dim)
-
-    @cache
-    def layout(size: int, pitch: float) -> GaussianNoise:
-        return lattices(inside, FINEST_WIDTH * basis.pitch * WIDTH_STEP**size, pitch, single)
-
-    @cache
-    def score(size: int, pitch: float) -> float:
-        if len(layout(size, pitch).centres) > (MOST_LEARNED if single else MOST_PROFILES):
-            return math.inf
-        design = still_design(layout(size, pitch), basis, freedom)
-        return float(Likelihood(held_out, design)(Likelihood(training, design).maximise(tolerance=0.1)))
-
-    size, usual = 0, PITCHES[1]
-    while len(layout(size, usual).centres) > 4 and score(size + 1, usual) <= score(size, usual):
-        size += 1
-    return layout(size, min(PITCHES, key=lambda pitch: score(size, pitch)))
+POSE_SUBJECTS = 100
+"""Enough to show a pose of half the anatomy's own rigid variance."""
+LEARNING_HEADROOM = 0.65
+"""Learning may find narrower profiles, so the basis is made for this share of the given width."""
 
 
-def lattices(inside: np.ndarray, finest: float, pitch: float, single: bool) -> GaussianNoise:
-    """Close-packed lattices near the points `inside`, from width `finest` up to one bump that covers them all."""
-    low, sides, tree = inside.min(0), np.ptp(inside, axis=0) + 1e-6, KDTree(inside)
-    centres, widths, width = [], [], finest
-    while width < sides.max() / 2:
-        level = low + hexagonal_lattice(pitch * width, sides.tolist(), margin=-0.3 * pitch * width)
-        centres.append(level[tree.query(level)[0] < 0.45 * pitch * width])
-        widths.append(np.full(len(centres[-1]), width))
-        if single and len(centres[0]):
-            return GaussianNoise(centres[0], width)
-        width, pitch = width * LEVEL_STEP, COARSE_PITCH
-    return GaussianNoise(np.concatenate([*centres, [low + sides / 2]]), np.concatenate([*widths, [width]]))
+@dataclass(frozen=True)
+class LayoutObjective:
+    """The negative log likelihood of the amplitudes, less its least value. The nuisance terms stay as fitted."""
+
+    model: MixedModel
+    best: Parameters
+    factors: Tensor | float = 1.0
+    """What the most likely variances were multiplied by, to calibrate them or to correct their bias."""
+
+    def __call__(self, amplitudes: Tensor) -> Tensor:
+        variances = amplitudes.to(self.best.fields).flatten().square() / self.factors
+        return (self.model(self.best._replace(fields=variances)) - self.model(self.best)).to(amplitudes)
+
+
+def fit_layout(
+    dataset: Dataset,
+    poses: Poses,
+    noise: Noise,
+    structure: VarianceStructure,
+    method: str,
+    loss: str,
+    learn: Collection[str],
+) -> Findings:
+    template, momentum, corrections = dataset.template, dataset.momentum, {}
+    if method == "likelihood" or momentum is None or learn:
+        seen = observe(dataset, noise, poses, LEARNING_HEADROOM if learn else 1.0)
+        reference, momentum, pose = seen.state.references, seen.momentum, _pose(dataset, seen, poses)
+        if dataset.baselines is not None:
+            mean, deviation = dataset.baselines.levels.median(0).values
+            template = mean + deviation * filled(dataset.baselines.moments()[0])
+        else:
+            assert isinstance(reference, Tensor)
+            if template is None and momentum is None and not learn:
+                momentum = hidden_drift(dataset.model(noise, None), seen.groups[0], seen.basis)
+                corrections = {} if momentum is None else {"hidden_drift": float(momentum.square().mean().sqrt())}
+            template, momentum = template_and_drift(dataset, reference, momentum)
+        if learn:
+            noise = learn_layout(dataset.model(noise, momentum), seen.groups, seen.basis, pose, learn)
+    assert template is not None
+    model = dataset.model(noise, momentum)
+    dataset.progress(0.9)
+    if method == "likelihood":
+        found = _by_likelihood(dataset, seen, model, template, structure, pose, poses)
+        return replace(found, corrections=corrections | found.corrections)
+    law, owners = MapLaw(respond(model)), structure.owners(noise, template)
+    return _findings(model, template, match_moments(dataset, template, law, owners, method, loss), structure, law)
+
+
+def _pose(dataset: Dataset, seen: Observed, poses: Poses) -> Tensor:
+    """The pose's fields, if the cohort moves rigidly by more than smooth anatomy would. A layout that is wrong could
+    otherwise pass part of the anatomy off as pose."""
+    basis, state, some = seen.basis, seen.state, evenly(range(len(poses)), POSE_SUBJECTS)
+    fields, inside = pose_fields(basis, dataset.motion), knot_level(basis).reduce(seen.region.to(poses)) > 0.3
+    moves = state.velocities[some] - (state.spans[some, None] - 1).to(poses) * state.velocities.mean(0)
+    return fields if without_pose(basis, moves, poses[some], dataset.motion, inside)[2].any() else fields[:0]
+
+
+def _by_likelihood(
+    dataset: Dataset,
+    seen: Observed,
+    model: Model,
+    template: Tensor,
+    structure: VarianceStructure,
+    pose: Tensor,
+    poses: Poses,
+) -> Findings:
+    carried = seen.carried
+    if carried.model.noise is not model.noise or carried.model.momentum is not model.momentum:
+        carried = carry(model, seen.basis, dataset.times)
+    mixed = MixedModel(seen.groups, carried.design(structure, pose))
+    fitted, best = most_likely(mixed, dataset.grid, dataset.time)
+    judged, posed, moved = predicted_moves(mixed, best, fitted.constrained)
+    taken = undone(poses, seen.basis, dataset.motion)[judged] if dataset.motion != "none" else 0.0
+    explained = explained_variance(seen.state, judged, posed - taken, moved - taken)
+    name, factors = "calibration", calibration(mixed, best, seen.basis, dataset.time)
+    if factors is None:
+        name, factors = "bootstrap", bias_factors(dataset, model, template, fitted, mixed.design, explained)
+    corrected = fitted if factors is None else fitted.scaled(factors)
+    predictions = best.fields.new_zeros(len(poses), len(mixed.design.effects(dataset.time)))
+    for law in mixed.marginals(best):
+        rows = torch.as_tensor(law.group.subjects, device=poses.device)
+        predictions[rows[:, None], law.active] = law.predictions
+    return replace(
+        _findings(model, template, corrected, structure, MapLaw(carried.response)),
+        state=seen.state,
+        excess=seen.excess,
+        predictions=predictions[:, : model.processes],
+        explained_variance=explained,
+        atypicality=atypicality(mixed, best, seen.excess),
+        objective=LayoutObjective(mixed, best, 1.0 if factors is None else factors),
+        corrections={} if factors is None else {name: float((corrected.values.sum() / fitted.values.sum()).sqrt())},
+        pose_sd=best.pose.sqrt(),
+    )
+
+
+def _findings(model: Model, template: Tensor, fitted: Variances, structure: VarianceStructure, law: MapLaw) -> Findings:
+    loading = structure.loading(structure.owners(model.noise, template), model.time)
+    covariance, limits = displacement_maps(law, fitted, loading, model.time)
+    errors, intervals = fitted.amplitude_errors()
+    return Findings(
+        noise=model.noise.with_amplitudes(
+            structure.shaped(fitted.values.sqrt()), structure.duration if structure.phases > 1 else 1.0
+        ),
+        standard_errors=structure.shaped(errors),
+        amplitude_intervals=torch.stack([structure.shaped(x) for x in intervals.T.contiguous()], -1),
+        constrained=structure.shaped(fitted.constrained),
+        covariance=covariance,
+        limits=limits,
+        template=template,
+        momentum=model.momentum,
+        mean_displacement=law.response.mean((loading @ fitted.values / model.time).to(template)[None]),
+    )

@@ -1,46 +1,72 @@
-"""The Gaussian law of one group's readings, and the derivatives of its likelihood.
+"""The Gaussian law of one group's whitened observations, and the derivatives of its likelihood.
 
-A subject's readings have covariance D + G V G^T. G holds the noise fields as the readings see them, V their variances,
-and
+A subject's observations have covariance D + G V G^T. G holds the random effects as the observations see them, V their
+variances, and
 
-    D = (LEAST_NOISE + noise) I + roughness * time * diag(strengths).
+    D = (LEAST_NOISE + noise) I + remainder * time * diag(eigenvalues).
 
-`roughness` stands for deformation that the fields cannot make, and `noise` corrects the precision that the readings
-claim. Both are fitted, so neither is taken for amplitude. Woodbury's identity keeps the solves as small as the part of
-V that is not zero.
+`remainder` stands for deformation that the effects cannot make, and `noise` corrects the precision that the
+observations claim. Both are fitted, so neither is taken for amplitude. Woodbury's identity keeps the solves as small as
+the part of V that is not zero.
 """
 
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .evidence import Evidence
+from .observations import Observations
 
 LEAST_NOISE = 0.01
+"""Keeps D invertible for images without noise."""
+
+
+class Parameters(NamedTuple):
+    """The variances of a mixed model: of its noise fields, of the pose's shifts and turns, and those in D."""
+
+    fields: Float[Tensor, " q"]
+    pose: Float[Tensor, " 2"]
+    remainder: Float[Tensor, " 1"]
+    noise: Float[Tensor, " 1"]
+
+    @classmethod
+    def of(cls, vector: Tensor) -> Self:
+        """Views of the parts of a vector, or of a matrix's rows, in the order of `vector`."""
+        return cls(*vector.split([len(vector) - 4, 2, 1, 1]))
+
+    @property
+    def vector(self) -> Tensor:
+        return torch.cat(self)
 
 
 class Marginal:
-    """At the parameters `[variances by phase and component, roughness, noise]`. `active` are the fields in use."""
+    """`effects` is G, and V is `loading` times the variances of the fields and the pose. `active` are those in use."""
 
-    def __init__(self, group: Evidence, fields: Float[Tensor, "r c f"], exposure: Tensor, parameters: Tensor) -> None:
-        self.group, self.exposure, self.shape, self.fields = group, exposure, fields.shape[1:], fields.flatten(1)
-        variances = (exposure @ parameters[:-2].view(len(exposure), -1)).repeat_interleave(fields.shape[2])
+    def __init__(
+        self,
+        group: Observations,
+        effects: Float[Tensor, "r w"],
+        loading: Float[Tensor, "w q+2"],
+        parameters: Parameters,
+    ) -> None:
+        self.group, self.effects, self.loading = group, effects, loading
+        variances = loading @ torch.cat([parameters.fields, parameters.pose])
         self.active = ((variances != 0) | variances.requires_grad).nonzero()[:, 0]
-        self.variances, used = variances[self.active], self.fields[:, self.active]
-        self.diagonal = LEAST_NOISE + parameters[-1] + parameters[-2] * group.time * group.strengths
+        self.variances, used = variances[self.active], effects[:, self.active]
+        self.diagonal = LEAST_NOISE + parameters.noise + parameters.remainder * group.time * group.eigenvalues
         self.weighted = used / self.diagonal[:, None]
         self.overlap = used.T @ self.weighted
         inner = self.variances[:, None] * self.overlap + torch.diag(torch.ones_like(self.variances))
         self.factors = torch.linalg.lu_factor(inner)
-        self.matched = group.readings @ self.weighted
-        self.endpoints: Tensor = torch.linalg.lu_solve(*self.factors, (self.matched * self.variances).T).T
-        """The posterior mean of each subject's amplitude times Wiener endpoint, for each active field."""
+        self.matched = group.values @ self.weighted
+        self.predictions: Tensor = torch.linalg.lu_solve(*self.factors, (self.matched * self.variances).T).T
+        """The posterior mean of each subject's active effects: for a field, its amplitude times its Wiener endpoint."""
 
     def distances(self) -> Float[Tensor, " n"]:
         """Each subject's squared Mahalanobis distance."""
-        return self.group.readings.square() @ (1 / self.diagonal) - (self.matched * self.endpoints).sum(1)
+        return self.group.values.square() @ (1 / self.diagonal) - (self.matched * self.predictions).sum(1)
 
     def value(self) -> Tensor:
         """The negative log likelihood, up to a constant."""
@@ -50,25 +76,22 @@ class Marginal:
 
     @cached_property
     def posterior(self) -> Tensor:
-        """The covariance of `endpoints` given a subject's readings."""
+        """The covariance of the active effects given a subject's observations."""
         covariance: Tensor = torch.linalg.lu_solve(*self.factors, torch.diag(self.variances))
         return covariance
 
-    def gradients(self) -> Float[Tensor, "n q"]:
+    def scores(self) -> Float[Tensor, "n parameters"]:
         """Each subject's part in the gradient of `value`."""
-        solved = self.group.readings / self.diagonal - self.endpoints @ self.weighted.T
-        of_fields = ((self.fields * self._solved_fields).sum(0) - (solved @ self.fields).square()).unflatten(
-            1, self.shape
-        )
+        solved = self.group.values / self.diagonal - self.predictions @ self.weighted.T
+        of_effects = (self.effects * self._solved_effects).sum(0) - (solved @ self.effects).square()
         of_diagonals = (1 / self.diagonal - self._removed - solved.square()) @ self._diagonals
-        return torch.cat([torch.kron(self.exposure[None], of_fields.sum(2)), of_diagonals], 1) / 2
+        return torch.cat([of_effects @ self.loading, of_diagonals], 1) / 2
 
-    def information(self) -> Float[Tensor, "q q"]:
+    def information(self) -> Float[Tensor, "parameters parameters"]:
         """Fisher's: the expected Hessian of `value`."""
-        exposure, shape, solved, diagonals = self.exposure, self.shape, self._solved_fields, self._diagonals
-        overlap = (self.fields.T @ solved).square().view(*shape, *shape).sum((1, 3))
-        among = torch.kron(torch.outer(exposure, exposure), overlap)
-        across = torch.kron(exposure[:, None], (solved.square().T @ diagonals).unflatten(0, shape).sum(1))
+        solved, diagonals = self._solved_effects, self._diagonals
+        among = self.loading.T @ (self.effects.T @ solved).square() @ self.loading
+        across = self.loading.T @ (solved.square().T @ diagonals)
         loops = (self._spread.T * diagonals.T[:, None]) @ self.weighted
         corner = (diagonals.T * (1 / self.diagonal - 2 * self._removed) / self.diagonal) @ diagonals
         corner = corner + loops.flatten(1) @ loops.mT.flatten(1).T
@@ -81,15 +104,17 @@ class Marginal:
 
     @cached_property
     def _removed(self) -> Float[Tensor, " r"]:
-        """What the fields take from the diagonal of the inverse of D."""
+        """What the effects take from the diagonal of the inverse of D."""
         return (self._spread * self.weighted).sum(1)
 
     @cached_property
-    def _solved_fields(self) -> Float[Tensor, "r fields"]:
-        """The inverse of the readings' covariance times all the fields."""
-        return torch.addmm(self.fields / self.diagonal[:, None], self._spread, self.weighted.T @ self.fields, alpha=-1)
+    def _solved_effects(self) -> Float[Tensor, "r w"]:
+        """The inverse of the observations' covariance times all the effects."""
+        return torch.addmm(
+            self.effects / self.diagonal[:, None], self._spread, self.weighted.T @ self.effects, alpha=-1
+        )
 
     @property
     def _diagonals(self) -> Float[Tensor, "r 2"]:
-        """The derivatives of D in the roughness and the noise."""
-        return torch.stack([self.group.time * self.group.strengths, torch.ones_like(self.group.strengths)], 1)
+        """The derivatives of D in the remainder and the noise."""
+        return torch.stack([self.group.time * self.group.eigenvalues, torch.ones_like(self.group.eigenvalues)], 1)

@@ -1,41 +1,109 @@
-"""Turns fitted variances into the result that users see."""
+"""Turns an estimator's findings into a fitted model, with a row for every image that was given."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..dynamics.flow import Model
-from ..dynamics.moments import MapLaw
-from .cohort import intensity_levels
-from .design import Freedom
-from .fit import Fit
-from .intervals import Variances, displacement_maps
-from .study import Study
+from ..geometry.foreground import foreground
+from ..geometry.grid import Grid
+from ..geometry.pyramid import Level
+from ..noise.base import Noise
+from .appearance import Appearance
+from .atlas import Atlas, Registered
+from .dataset import LEAST_IMAGES, Dataset
+from .findings import Findings
+from .fit import FittedModel
+from .origin import levels_of
+from .screening import Screening
+
+MOST_MODES, MODE_VALUES = 64, 2**28
+"""`modes` are at full resolution, so only this many are given, and no more than a gigabyte of them."""
+MODE_CELLS = {2: 48, 3: 20}
+"""Along the longest side, on which a layout's modes are found."""
+TEXTURE_VOXELS = {False: 2**17, True: 2**20}
+"""Of the subjects whose residuals give the texture, by whether the noise is learned: about 2% of either fit's time."""
 
 
-def summarise(study: Study, model: Model, template: Tensor, fitted: Variances, freedom: Freedom, law: MapLaw) -> Fit:
-    errors, limits = fitted.amplitude_errors()
-    covariance, deviation, deviation_limits = displacement_maps(law, fitted, freedom, study.time)
-    contrast = intensity_levels(template[None], study.images.inside)[0, 1]
-    fields = {
-        "amplitudes": study.out(freedom.shaped(fitted.values.sqrt())),
-        "duration": freedom.duration if freedom.phases > 1 else 1.0,
-    }
-    return Fit(
-        noise=replace(model.noise, **fields),  # type: ignore[type-var]
-        standard_errors=study.out(freedom.shaped(errors)),
-        amplitude_intervals=study.out(torch.stack([freedom.shaped(x) for x in limits.T.contiguous()], -1)),
-        constrained=study.out(freedom.shaped(fitted.constrained)),
-        displacement_covariance=study.out(covariance),
-        displacement_sd=study.out(deviation),
-        displacement_sd_interval=study.out(deviation_limits),
-        momentum=study.out(
-            template.new_zeros(study.grid.dim, *template.shape) if model.momentum is None else model.momentum
+def summarise(dataset: Dataset, screening: Screening, found: Findings, names: list[str]) -> FittedModel:
+    grid, stack, out, state = dataset.grid, dataset.images, dataset.out, found.state
+    counts, like = stack.counts, stack.like
+    weights, shares, loadings = _modes(found, grid)
+    shown = max(1, min(MOST_MODES, MODE_VALUES // (grid.dim * like.numel()), int((shares > 1e-6).sum())))
+    # Each image's row among those that were kept. Strays get one more, at the end.
+    place = {image: row for row, image in enumerate(screening.kept)}
+    rows = [place.get(screening.copies.get(i, i), len(place)) for i in range(len(screening.poses))]
+
+    def for_all(values: Tensor, stray: float = 0.0) -> Tensor:
+        return torch.cat([values, torch.full_like(values[:1], stray)])[rows]
+
+    atlas = registered = appearance = None
+    if state is not None and dataset.baselines is None:
+        known = dataset.template is not None and dataset.momentum is not None
+        atlas = Atlas.of(state, dataset.drift_model(found.momentum), centred=not known)
+        poses = torch.cat([screening.poses[screening.kept], torch.eye(grid.dim + 1).to(like)[None]])[rows]
+        registered = Registered(for_all(state.velocities - atlas.centre), poses, for_all(found.excess, math.inf))
+        appearance = Appearance.of(state, min(32, max(2, TEXTURE_VOXELS[found.rank is not None] // like.numel())))
+    shift, turn = (0.0, 0.0) if found.pose_sd is None else found.pose_sd.tolist()
+    unmeasured = like.new_tensor([0.0, math.inf])
+    return FittedModel(
+        noise=_in_kind(found.noise, dataset),
+        standard_errors=out(found.standard_errors),
+        amplitude_intervals=out(found.amplitude_intervals),
+        constrained=out(found.constrained),
+        displacement_covariance=out(found.covariance),
+        displacement_sd=out(found.covariance.diagonal(0, -2, -1).mean(-1).sqrt()),
+        displacement_sd_interval=out(torch.where((counts >= LEAST_IMAGES)[..., None], found.limits, unmeasured)),
+        subject_counts=out(counts.int()),
+        momentum=out(like.new_zeros(grid.dim, *grid.shape) if found.momentum is None else found.momentum),
+        template=out(found.template),
+        grid=grid,
+        kernel=dataset.kernel,
+        count=len(stack),
+        mode_shares=out(shares[:shown]),
+        mode_weights=out(weights[:shown]),
+        loadings=None if loadings is None else out(for_all(loadings[:, :shown])),
+        rank=found.rank,
+        left_out=dict(
+            sorted(({i: f"it is a copy of {names[j]}" for i, j in screening.copies.items()} | screening.strays).items())
         ),
-        template=study.out(template),
-        grid=study.grid,
-        count=len(study.images),
-        observed_variance=None if study.baselines else study.out(study.images.variance * contrast**2),
-        law=law,
+        pose_sd=(shift * grid.scale, math.degrees(turn)),
+        corrections=found.corrections,
+        observed_variance=None
+        if dataset.baselines
+        else out(stack.moments()[1] * levels_of(found.template, dataset)[1] ** 2),
+        explained_variance=found.explained_variance,
+        atypicality=None if found.atypicality is None else out(for_all(found.atypicality, math.inf)),
+        history=() if state is None else state.history,
+        negative_log_likelihood=found.objective,
+        mean_displacement=found.mean_displacement,
+        atlas=atlas,
+        registered=registered,
+        appearance=appearance,
     )
+
+
+def _modes(found: Findings, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The principal components of the fields over the anatomy: their weights, shares, and the subjects' loadings."""
+    like = found.template
+    sd = found.noise.weights(like, grid.dim).square().mean(0).sqrt()
+    if found.rank is not None:  # Learned fields are principal components already.
+        variances, rotation = sd.square(), torch.diag(torch.ones_like(sd))
+    else:
+        level = Level.tiling(grid, MODE_CELLS[grid.dim])
+        anatomy = torch.from_numpy(foreground(level.reduce(like).cpu().numpy())).to(like.device)
+        rows = found.noise.vector_fields(grid, level.axes, like)[..., anatomy].flatten(1) * sd[:, None]
+        variances, rotation = (x.flip(-1).to(like) for x in torch.linalg.eigh((rows @ rows.T).double()))
+    shares = variances.clamp_min(0) / variances.sum().clamp_min(1e-30)
+    endpoints = None if found.predictions is None else found.predictions.to(like) / sd.clamp_min(1e-20)
+    return rotation.T * sd, shares, None if endpoints is None else endpoints @ rotation
+
+
+def _in_kind(noise: Noise, dataset: Dataset) -> Noise:
+    """With NumPy arrays in place of the tensors that were fitted, unless the images came as tensors."""
+    terms = [
+        replace(term, **{k: dataset.out(x) for k, x in term.arguments().items() if isinstance(x, Tensor)})
+        for term in noise.terms
+    ]  # type: ignore[type-var]
+    return sum(terms[1:], terms[0])

@@ -1,59 +1,65 @@
-"""Estimates the cohort's mean-shape image by carrying every subject back through its registration."""
+"""The cohort's mean-shape image: the mean of all subjects, carried back through their registrations."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from scipy import ndimage
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from ..geometry import separable
-from ..geometry.grid import mesh, per_axis
-from ..geometry.spline import Spline
-from .alignment import Alignment
-from .basis import Basis
-from .cohort import Cohort
+from ..geometry.grid import per_axis
+from ..geometry.pyramid import Level
+from ..registration.spline_velocity import SplineVelocity
+from .space import Scale, observe
+from .stack import ImageStack
 
-INVERSION_STEPS = 8
-
-
-def plain_mean(cohort: Cohort, subjects: Sequence[int] | None = None) -> Tensor:
-    """The mean of the standardised images."""
-    batches = cohort.batches(subjects)
-    return sum(cohort.standardised(batch).sum(0) for batch in batches) / sum(map(len, batches))  # type: ignore[return-value]
+OUTSIDE = 1e-3
+"""The weight of a subject beyond its own border, where it goes on at its border values: they count if nothing else does."""
 
 
-def sharpen(alignment: Alignment, basis: Basis, subjects: Sequence[int], strides: Sequence[int]) -> None:
-    """Replaces the reference by the mean of the unwarped `subjects`, placed so that they move by zero on average.
-
-    It is worked out at every `strides`-th voxel.
-    """
-    grid, cohort = basis.grid, alignment.cohort
-    moves = alignment.parameters[:, : grid.dim * len(basis)]
-    moves -= moves[list(subjects)].mean(0)
-    alignment.drift = torch.zeros_like(alignment.drift)
-    voxels = [np.arange(0.0, n, stride) for n, stride in zip(grid.shape, strides, strict=True)]
-    axes = list(zip(grid.shape, voxels, strides, strict=True))
-    down = separable.tensors([separable.gaussian_blur(n, x, (stride - 1) / 3) for n, x, stride in axes], moves)
-    up = separable.tensors([separable.natural_spline(len(x), np.arange(n) / stride) for n, x, stride in axes], moves)
-    at, points = basis.at([x * h for x, h in zip(voxels, grid.step, strict=True)]), mesh(voxels, moves)
-    total = torch.zeros_like(points[0])
-    for batch in cohort.batches(subjects):
-        back = grid.to_index(basis.evaluate(inverted(moves[batch].unflatten(1, (grid.dim, -1)), basis), at))
-        images = cohort.raw(batch) if max(strides) == 1 else separable.apply(down, cohort.raw(batch))
-        total += Spline(cohort.standardise(images, batch), grid.dim)(
-            back.add_(points).div_(per_axis(strides, back))
-        ).sum(0)
-    alignment.references = separable.apply(up, total) / len(subjects)
+def unwarped_mean(
+    stack: ImageStack, scale: Scale, unknowns: Float[Tensor, "n size"], subjects: Sequence[int], strides: Sequence[int]
+) -> Float[Tensor, "*grid"]:
+    """Of the standardised `subjects`, each where it has data. It is worked out at every `strides`-th voxel."""
+    grid, size = scale.level.grid, scale.transform.size
+    level = Level.strided(grid, [(0, n - 1) for n in grid.shape], strides, [(s - 1) / 3 for s in strides])
+    transform = SplineVelocity(scale.transform.basis, level.axes, scale.transform.flows)
+    sums = stack.like.new_zeros(2, *level.shape)
+    for batch in stack.batches(subjects):
+        images, weight = unwarp(level, *observe(level, stack, batch), transform.inverse(unknowns[batch, :size]))
+        sums += torch.stack([images.mul_(weight).sum(0), weight.sum(0)])
+    mean = filled(torch.where(sums[1] > OUTSIDE / 2, sums[0] / sums[1], torch.nan))
+    if level.shape == grid.shape:
+        return mean
+    parts = zip(level.axes, grid.axes, level.step, strict=True)
+    return separable.apply(
+        separable.tensors([separable.natural_spline(len(x), (y - x[0]) / h) for x, y, h in parts], mean), mean
+    )
 
 
-def inverted(displacements: Float[Tensor, "n d k"], basis: Basis) -> Float[Tensor, "n d k"]:
-    """The displacements of the inverse maps, by a damped fixed-point iteration."""
-    forward = basis.evaluate(displacements, basis.at(basis.samples))
-    low, high = (per_axis(ends, forward) for ends in zip(*basis.bounds, strict=True))
-    points, back = mesh(basis.samples, forward), -forward
-    for _ in range(INVERSION_STEPS):
-        where = (2 * (points + back - low) / (high - low) - 1).movedim(1, -1).flip(-1)
-        back = back.lerp(-grid_sample(forward, where, padding_mode="border", align_corners=True), 0.6)
-    return basis.project(back)
+def unwarp(level: Level, images: Tensor, weight: Tensor, points: Float[Tensor, "n d *points"]) -> tuple[Tensor, Tensor]:
+    """Images that lie at the points of `level`, with their weights, read at other positions."""
+    grid = level.grid
+    half = per_axis(grid.extent, points) / 2
+    inside = ((points - half).abs_() <= half + per_axis(grid.step, points) / 2).all(1).to(points).clamp_min_(OUTSIDE)
+    if bool((weight < 1).any()):
+        # A point without data holds no usable value, so the weighted image and the weight are read apart.
+        weight, images = (level.sampled(x)(points) for x in (weight.expand_as(images), images * weight))
+        return images / weight.clamp_min(0.1), inside.mul_(weight * (weight > 0.5))
+    return level.sampled(images)(points), inside
+
+
+def filled(image: Tensor) -> Tensor:
+    """With each NaN replaced by the nearest value."""
+    if not (gaps := image.isnan()).any():
+        return image
+    nearest = ndimage.distance_transform_edt(gaps.cpu().numpy(), return_distances=False, return_indices=True)
+    return image[tuple(torch.from_numpy(np.asarray(nearest, np.int64)).to(image.device))]
+
+
+def complete_images(stack: ImageStack, subjects: Sequence[int]) -> Float[Tensor, "n *grid"]:
+    """The standardised images with their gaps filled, to serve as references."""
+    images = stack.standardise(stack.raw(subjects), subjects)
+    return torch.stack([filled(image) for image in images]) if any(stack.partial[i] for i in subjects) else images

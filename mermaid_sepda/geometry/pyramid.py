@@ -85,4 +85,8 @@ class Level:
     def spline(self, images: Float[Tensor, "n *grid"], at_voxels: bool = False) -> Spline:
         """The blurred images, to be read at positions in units. Sampling them `at_voxels` avoids all aliasing."""
         level = replace(self, axes=self.grid.axes, step=self.grid.step) if at_voxels else self
-        return Spline(level.reduce(images), self.grid.dim, [float(x[0]) for x in level.axes], level.step)
+        return level.sampled(level.reduce(images))
+
+    def sampled(self, values: Float[Tensor, "n *points"]) -> Spline:
+        """The spline through values at the points."""
+        return Spline(values, self.grid.dim, [float(x[0]) for x in self.axes], self.step)

@@ -126,6 +126,11 @@ def natural_spline(size: int, points: NDArray[np.float64], derivative: bool = Fa
     return np.asarray(slope if derivative else value + (points - inside)[:, None] * slope)
 
 
+def spline_within(size: int, points: NDArray[np.float64], ends: Sequence[float]) -> Matrix:
+    """Reads the natural cubic spline through `size` nodes that span `ends`. Beyond them it is constant."""
+    return natural_spline(size, np.interp(points, ends, [0, size - 1]))
+
+
 def central_difference(size: int) -> Matrix:
     """Second-order differences per cell, one-sided at the ends."""
     return np.asarray(np.gradient(np.eye(size), axis=0))

@@ -1,1 +1,1 @@
-"""Noise families, the lattices that they stand on, and their covariance."""
+"""Noise families in one registry, their sums, the lattices that they stand on, and their covariance."""

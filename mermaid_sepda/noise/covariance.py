@@ -4,20 +4,23 @@ import torch
 from torch import Tensor
 
 from ..geometry.grid import Grid
-from .families import Noise
+from .base import Noise
+
+VALUES_AT_ONCE = 2**24
 
 
 def field_covariance(noise: Noise, grid: Grid) -> Tensor:
     """sum(sigma sigma^T) `[*grid, d, d]` in physical units, averaged over the phases. The data determine this."""
-    like = torch.empty(0)
-    squares = noise.profiles(grid, grid.axes, like).square()
-    return torch.diag_embed(torch.tensordot(squares, noise.table(like, grid.dim).square().mean(0), ([0], [0]))) * (
-        grid.scale**2
-    )
+    total = torch.zeros(*grid.shape, grid.dim, grid.dim)
+    sd = noise.weights(total, grid.dim).square().mean(0).sqrt() * grid.scale
+    synthesise = noise.synthesis(grid, grid.axes, total)
+    for weights in torch.diag(sd).split(max(1, VALUES_AT_ONCE // total.numel())):
+        fields = synthesise(weights)
+        total += torch.stack([(fields * row[:, None]).sum(0) for row in fields.unbind(1)]).movedim((0, 1), (-2, -1))
+    return total
 
 
 def summed_norm(noise: Noise, grid: Grid) -> Tensor:
     """|sum(sigma)| `[*grid]` in units, which the paper compares. It depends on signs that no data can tell."""
     like = torch.empty(0)
-    profiles = noise.profiles(grid, grid.axes, like)
-    return torch.tensordot(profiles, noise.table(like, grid.dim).mean(0), ([0], [0])).square().sum(-1).sqrt()
+    return noise.synthesis(grid, grid.axes, like)(noise.weights(like, grid.dim).mean(0)).square().sum(0).sqrt()

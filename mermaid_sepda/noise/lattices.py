@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from .families import MAX_PROFILES
+from .base import MAX_PROFILES
 
 
 def square_lattice(

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..dynamics.pixel_moments import pixel_derivatives, pixel_profiles
-from ..estimation.likelihood import bounded_step
 from ..geometry.grid import Grid
 from ..geometry.separable import along, partials
-from ..noise.families import Noise
+from ..noise.base import Noise
+from ..solvers.bounded import nonnegative_step
 
 STRONGEST = 0.35
 """In profile widths. Any mismatch that the drift leaves is lessened by blur, so a fit needs a bound."""
@@ -73,7 +73,7 @@ def match_blur(
         normal.diagonal().add_(1e-4 * normal.diagonal().max())  # holds profiles over flat background still
         held = (here >= 0.999 * most) & (gradient < 0)
         normal.diagonal()[held] *= 1e6
-        step = torch.minimum(bounded_step(normal, gradient, here), most - here)
+        step = torch.minimum(nonnegative_step(normal, gradient, here), most - here)
         while -(gradient @ step) > SETTLED * misfit and step.norm() > SETTLED * here.norm():
             variances = (here + step).clamp_min(0).requires_grad_()
             if (trial := evaluate(variances))[2] < misfit:

@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..geometry.spline import Spline
-from ..noise.families import Noise
+from ..noise.base import Noise
 from .sections import ROOT
 from .settings import SamplingSettings
 from .smoothers import create_smoother, kernel_of
@@ -52,7 +52,7 @@ class MapMoments(Forward):
 
     def __call__(self, sources: Tensor, momentum: Tensor, noise: Noise, shown: bool = False) -> Tensor:
         """An image that is only `shown` comes sooner, and has no gradient."""
-        variances = noise.table(sources, self.grid.dim).square()
+        variances = noise.weights(sources, self.grid.dim).square()
         law = self._law(momentum, noise, len(variances))
         mean_map, covariance = law.mean_map(variances), law.covariance(variances)
         order = None if shown else quadrature_order(self.grid, covariance)

@@ -6,7 +6,7 @@ import torch
 from mermaid.registration_networks import RegistrationImageLoss
 from torch import Tensor
 
-from .cohort import Cohort
+from .inputs import Inputs
 from .noise_net import NoiseNet
 
 
@@ -41,7 +41,7 @@ class NoiseLoss(RegistrationImageLoss):
         model: NoiseNet = variables_from_forward_model["model"]
         objective = model.objective
         # There is no objective when the loss is called by hand, outside mermaid's optimizers.
-        target = Cohort(I0_source, I1_target, self.spacing_sim).mean if objective is None else model.target
+        target = Inputs(I0_source, I1_target, self.spacing_sim).mean if objective is None else model.target
         mean = model.mean_image(I1_warped)
         if objective is not None and model.mask is not None:
             mean = torch.lerp(target, mean, model.mask)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .cohort import Cohort, rescaled
 from .forward import MapMoments, Paths, PublishedMoments
+from .inputs import Inputs, rescaled
 from .noise_loss import NoiseLoss as NoiseLoss
 from .noise_net import NoiseNet
 from .objectives import CohortLikelihood, Similarity
@@ -80,7 +80,7 @@ class StochasticNet(NoiseNet):
     def mean_image(self, images: Tensor) -> Tensor:
         return images.mean(0, keepdim=True) + self.control
 
-    def prepare(self, cohort: Cohort, similarity: Similarity, given: Mapping[str, Any] | None = None) -> None:
+    def prepare(self, cohort: Inputs, similarity: Similarity, given: Mapping[str, Any] | None = None) -> None:
         """The sampling error of the paths' mean is measured at the start, and taken out from then on.
 
         Left in, it would count as mismatch and favour weak noise.

@@ -15,10 +15,10 @@ from torch.nn import Parameter
 
 from ..errors import InputError
 from ..geometry.arrays import as_tensor
+from ..noise.base import Noise
 from ..noise.covariance import field_covariance
-from ..noise.families import Noise
-from .cohort import Cohort, read_array, rescaled
 from .forward import Forward
+from .inputs import Inputs, read_array, rescaled
 from .objectives import CohortLikelihood, MeanMismatch, Similarity
 from .sections import ROOT
 from .settings import NoiseSettings, Settings
@@ -46,7 +46,7 @@ class NoiseNet(RegistrationNet):
         self.solver = self.FORWARD([int(n) for n in sz[2:]], spacing, params, self.settings.sampling)
         self.grid, self.smoother = self.solver.grid, self.solver.smoother
         self.layout = with_first_amplitudes(self.settings.noise.build(self.grid), self.grid)
-        self.cohort: Cohort | None = None
+        self.cohort: Inputs | None = None
         self.objective: MeanMismatch | CohortLikelihood | None = None
         self.template: Tensor | None = None
         """Stands in for the source during a run: smoothed as the target is on coarse scales, or estimated."""
@@ -109,7 +109,7 @@ class NoiseNet(RegistrationNet):
         assert self.cohort is not None and self.cohort.start is not None
         return self.cohort.start
 
-    def prepare(self, cohort: Cohort, similarity: Similarity, given: Mapping[str, Any] | None = None) -> None:
+    def prepare(self, cohort: Inputs, similarity: Similarity, given: Mapping[str, Any] | None = None) -> None:
         """Sets the objective and the starting point for `cohort`, unless that is done."""
         if cohort is self.cohort:
             return
@@ -149,7 +149,7 @@ class NoiseNet(RegistrationNet):
                 stacklevel=2,
             )
 
-    def _problem(self, cohort: Cohort, given: Mapping[str, Any]) -> Problem:
+    def _problem(self, cohort: Inputs, given: Mapping[str, Any]) -> Problem:
         self._check_names(given)
         grid = cohort.grid
         same = self.MEAN is self.FORWARD and grid.shape == self.grid.shape

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..dynamics.pixel_moments import pixel_derivatives
-from ..estimation.fit import Fit
+from ..estimation.fit import FittedModel
 from ..geometry.grid import Grid
 from ..geometry.separable import partials
-from ..noise.families import Noise
+from ..noise.base import Noise
 from .blur import blurs
 
 CURVATURE = 10.0
@@ -54,7 +54,7 @@ class CohortLikelihood:
     squared distance of the momentum from the fitted one, `drift`.
     """
 
-    def __init__(self, fit: Fit, drift: Tensor | None, like: Tensor) -> None:
+    def __init__(self, fit: FittedModel, drift: Tensor | None, like: Tensor) -> None:
         assert fit.negative_log_likelihood is not None
         self.likelihood, self.count, self.drift = fit.negative_log_likelihood, fit.count, drift
         amplitudes = torch.as_tensor(fit.noise.amplitudes).to(like)

@@ -90,11 +90,11 @@ def _descending(optimizer: Any) -> Iterator[Descent]:
 
 def _prepare(inner: Any, outer: Any) -> None:
     """Shows the model of a single-scale optimizer the images of the `outer` one, which may be itself."""
-    from .cohort import Cohort
+    from .inputs import Inputs
 
     cohort = inner.model.cohort if outer is inner else outer.sepda_cohort
     if cohort is None or cohort.given[0] is not outer.ISource or cohort.given[1] is not outer.ITarget:
-        cohort = outer.sepda_cohort = Cohort(outer.ISource, outer.ITarget, outer.spacing, outer.params)
+        cohort = outer.sepda_cohort = Inputs(outer.ISource, outer.ITarget, outer.spacing, outer.params)
     inner.model.prepare(cohort, inner.criterion.similarity, getattr(outer, "sepda_parameters", None))
 
 

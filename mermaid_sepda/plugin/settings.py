@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import InputError
 from ..geometry.grid import Grid
-from ..noise.families import BSplineNoise, GaussianNoise, Noise, RadialNoise, SinusoidalNoise
+from ..noise.base import Noise
+from ..noise.families import BSplineNoise, GaussianNoise, RadialNoise, SinusoidalNoise
 from ..noise.lattices import hexagonal_lattice, square_lattice
 from .sections import ROOT, Section, read_sections, record_section
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..estimation.estimate import estimate
-from ..estimation.fit import Fit
-from ..estimation.study import LEAST_IMAGES
+from ..estimation.dataset import LEAST_IMAGES, read_dataset
+from ..estimation.estimate import Options, fit_cohort
+from ..estimation.fit import FittedModel
 from ..geometry.arrays import as_mask, as_tensor
 from ..geometry.grid import Grid
-from ..noise.families import Noise
+from ..noise.base import Noise
 from ..registration.register import register
 from .blur import ceiling_of, match_blur
-from .cohort import Cohort, read_array
 from .forward import Forward
+from .inputs import Inputs, read_array
 from .sections import ROOT
 from .settings import Settings
 
@@ -36,7 +36,7 @@ class Start:
     ceiling: Tensor | None
     """The largest amplitudes that a match of the mean may reach."""
     mask: Tensor | None
-    fit: Fit | None
+    fit: FittedModel | None
     """What `estimate` found, if it was called."""
     forward: Forward
     """Gives the mean image at full resolution."""
@@ -58,7 +58,7 @@ def as_drift(momentum: Any, name: str, grid: Grid, like: Tensor) -> Tensor:
     return as_tensor(single, name, like, (grid.dim, *grid.shape)) / grid.scale
 
 
-def read_mask(settings: Settings, cohort: Cohort) -> Tensor | None:
+def read_mask(settings: Settings, cohort: Inputs) -> Tensor | None:
     if (path := settings.estimation.mask) is None:
         return None
     from .image_io import read_image
@@ -68,7 +68,7 @@ def read_mask(settings: Settings, cohort: Cohort) -> Tensor | None:
     return as_mask(values, cohort.source, cohort.grid.shape)
 
 
-def choose_method(settings: Settings, cohort: Cohort, methods: tuple[str, ...]) -> str:
+def choose_method(settings: Settings, cohort: Inputs, methods: tuple[str, ...]) -> str:
     """The estimator, out of the model's `methods`, that the settings name or the cohort calls for."""
     options, where = settings.estimation, f"Setting {ROOT}.estimation"
     method = options.method or ("mean" if len(cohort.targets) == 1 else methods[0])
@@ -92,7 +92,7 @@ class Problem:
     """What a start is found for. `forward` gives the mean image at full resolution; `momentum` is None if not given."""
 
     settings: Settings
-    cohort: Cohort
+    cohort: Inputs
     methods: tuple[str, ...]
     forward: Forward
     noise: Noise
@@ -142,7 +142,7 @@ class Problem:
         assert momentum is not None
         return noise, momentum
 
-    def _start_from(self, fit: Fit) -> Noise:
+    def _start_from(self, fit: FittedModel) -> Noise:
         if self.settings.estimation.warm_start:
             return fit.noise
         grid, shape = self.cohort.grid, fit.noise.amplitudes.shape
@@ -151,7 +151,7 @@ class Problem:
         table = table if self.settings.estimation.anisotropic else table[..., :1]
         return fit.noise.with_amplitudes(table[:1].expand(self.settings.estimation.phases, -1, -1).reshape(shape))
 
-    def _estimate(self, method: str, momentum: Tensor | None, mask: Tensor | None) -> Fit:
+    def _estimate(self, method: str, momentum: Tensor | None, mask: Tensor | None) -> FittedModel:
         """`estimate` as the settings describe it. On the CPU the result holds NumPy arrays."""
         cohort, options, count = self.cohort, self.settings.estimation, len(self.cohort.targets)
 
@@ -168,7 +168,7 @@ class Problem:
         else:
             template = plain(cohort.sources if cohort.paired else cohort.source.expand(count, *cohort.grid.shape))
         noise = None if self.settings.noise.automatic else self.noise
-        chosen: dict[str, Any] = options.model_dump(include={"learn", "anisotropic", "phases"})
-        chosen |= {"intervals": intervals, "method": method, "loss": "ncc" if self.correlate else "ssd"}
+        loss, learn = "ncc" if self.correlate else "ssd", frozenset(options.learn)
         targets, kernel = plain(cohort.targets), self.forward.kernel
-        return estimate(template, targets, noise, momentum, cohort.grid.spacing, mask, kernel=kernel, **chosen)
+        dataset = read_dataset(template, targets, momentum, cohort.grid.spacing, mask, intervals, kernel)
+        return fit_cohort(dataset, Options(noise, method, loss, learn, options.anisotropic, options.phases))

@@ -7,7 +7,7 @@ The transform gives the map, the likelihood p, and the prior C.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
@@ -97,6 +97,15 @@ class Problem:
 
     def __call__(self, unknowns: Float[Tensor, "n unknowns"]) -> State:
         return self.state(unknowns, *self.compare(unknowns))
+
+    def rows(self, chosen: Tensor) -> Self:
+        """For some of the targets of one source."""
+
+        def some(x: Any) -> Any:
+            return x[chosen] if isinstance(x, Tensor) and len(x) == len(self.images.target) else x
+
+        images = replace(self.images, target=some(self.images.target), weight=some(self.images.weight))
+        return replace(self, images=images, mean=some(self.mean), spread=some(self.spread))
 
     def compare(self, unknowns: Tensor) -> tuple[Warp, Comparison]:
         warp = self.transform(unknowns[:, : self.transform.size])

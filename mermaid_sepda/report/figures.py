@@ -21,16 +21,6 @@ PLANES = {2: [(0, 1)], 3: [(1, 2), (0, 2), (0, 1)]}  # the axes along each panel
 PANEL, WIDEST, GAP, MARGIN = 3.4, 9.0, 0.08, 0.33  # inches
 
 
-def foreground(image: NDArray[Any], mask: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
-    """The anatomy, over which maps are shown and summarised: all that is not dark background around it."""
-    inside = np.ones(image.shape, bool) if mask is None else mask
-    heights = ndimage.gaussian_filter(image.astype(np.float32), 0.8)  # specks of noise are not anatomy
-    heights -= np.quantile(heights[inside], 0.01)
-    level = np.square(heights[inside]).sum() / heights[inside].sum()
-    anatomy = np.asarray(ndimage.binary_fill_holes(heights > 0.15 * level) & inside)
-    return inside if anatomy.sum() > 0.85 * inside.sum() else anatomy  # a crop from within the body has no background
-
-
 def viewing(geometry: Geometry) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     """For each array axis, the nearest world axis, and whether it runs against the way that it is viewed."""
     axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)

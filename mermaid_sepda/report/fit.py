@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..estimation.fit import Fit
-from ..noise.families import Noise
+from ..estimation.fit import FittedModel
+from ..geometry.foreground import foreground
+from ..noise.base import Noise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
-from .figures import foreground, plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
+from .figures import plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
 from .folder import ResultFolder
 from .record import StoredNoise, plain
 
@@ -33,7 +34,7 @@ def profile_columns(noise: Noise, geometry: Geometry) -> dict[str, Any]:
 
 def add_fit(
     folder: ResultFolder,
-    fit: Fit,
+    fit: FittedModel,
     geometry: Geometry,
     names: Sequence[str],
     mask: NDArray[np.bool_] | None = None,
@@ -100,7 +101,7 @@ def _add_variances(
     return float(predicted[inside].sum() / observed[inside].sum().clip(np.finfo(np.float32).tiny))
 
 
-def _add_amplitudes(folder: ResultFolder, fit: Fit, geometry: Geometry, unit: str) -> NDArray[np.bool_]:
+def _add_amplitudes(folder: ResultFolder, fit: FittedModel, geometry: Geometry, unit: str) -> NDArray[np.bool_]:
     scale, constrained = geometry.grid.scale, plain(fit.constrained).ravel()
     amplitudes, errors = (plain(values).ravel() * scale for values in (fit.noise.amplitudes, fit.standard_errors))
     limits = plain(fit.amplitude_intervals).reshape(-1, 2) * scale

@@ -16,7 +16,8 @@ from pydantic import Field, FiniteFloat
 
 from .. import __version__
 from ..errors import InputError
-from ..noise.families import Noise, RadialNoise, SinusoidalNoise
+from ..noise.base import Noise
+from ..noise.families import RadialNoise, SinusoidalNoise
 from ..plugin.image_io import Geometry
 from ..plugin.settings import RADIAL
 

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..geometry.foreground import foreground
 from ..geometry.reading import nearest
 from ..geometry.spline import Spline
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
-from .figures import PLANES, chart, foreground, plain_ticks, plot_convergence, plot_maps, viewing
+from .figures import PLANES, chart, plain_ticks, plot_convergence, plot_maps, viewing
 from .folder import ResultFolder
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum

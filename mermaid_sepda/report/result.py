@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..noise.families import Noise
+from ..noise.base import Noise
 from ..plugin.image_io import Geometry, read_covariance, read_image, read_map, read_vectors
 from .record import RECORD, StoredGeometry, load_noise, read_record
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..estimation.fit import Fit
+from ..api.fit import Fit
+from ..api.results import fitted_noise, noise_fit
 from ..geometry.grid import Grid
-from ..noise.families import Noise
-from .quiet import quiet
-from .results import fitted_noise, noise_fit
-from .settings import NoiseSettings
+from ..noise.base import Noise
+from ..plugin.quiet import quiet
+from ..plugin.settings import NoiseSettings
 
 
 def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid, model: dict[str, Any]) -> Fit:

@@ -41,7 +41,7 @@ class ImageFiles:
         return as_image(AdaptVal(torch.from_numpy(array[0, 0])), name)
 
 
-class Cohort:
+class Inputs:
     """The `sources` and `targets` at full resolution, as tensors `[n, 1, *grid]` or as lists of file names."""
 
     def __init__(self, sources: Any, targets: Any, spacing: Any, params: Any = None) -> None:

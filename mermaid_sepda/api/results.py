@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
-from ..noise.families import Noise
-from .factory import NOISE_MODELS
-from .seams import innermost
+from ..noise.base import Noise
+from ..plugin.factory import NOISE_MODELS
+from ..plugin.seams import innermost
+from .fit import Fit
 
 if TYPE_CHECKING:
-    from ..estimation.fit import Fit
-    from .noise_net import NoiseNet
+    from ..plugin.noise_net import NoiseNet
 
 
 def fitted_noise(pair: Any) -> Noise:
@@ -17,12 +17,12 @@ def fitted_noise(pair: Any) -> Noise:
     return _model(pair).current_noise()
 
 
-def noise_fit(pair: Any) -> "Fit":
+def noise_fit(pair: Any) -> Fit:
     """What `estimate` returns for the cohort of a finished `sepda_moment` run: error bars, maps and diagnostics."""
     fit = _model(pair).start.fit
     if fit is None:
         raise InputError("Error bars need sepda_moment, at least 3 targets, and the likelihood or a warm start.")
-    return fit
+    return Fit.of(fit)
 
 
 def _model(pair: Any) -> "NoiseNet":

@@ -5,18 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.ndimage import binary_fill_holes
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..dynamics.flow import Model
-from ..noise.families import RadialNoise
-from .basis import Basis
-from .descent import minimise
-from .design import Design, Freedom, carry, still_columns
-from .evidence import Evidence
-from .likelihood import Likelihood
+from ..geometry.basis import Basis
+from ..geometry.grid import Grid
+from ..noise.families import GaussianNoise, RadialNoise
+from ..noise.lattices import hexagonal_lattice
+from ..solvers.bounded import scipy_lbfgs
+from .design import Design, VarianceStructure, carry, still_columns
+from .marginal import Parameters
+from .mixed import MixedModel
+from .observations import Observations
 
-ROUNDS = 5
-ITERATIONS = 80
+ROUNDS, ITERATIONS = 5, 80
+"""Bounds on the rounds of merging, and on the steps within each."""
+FIRST_PROFILES = 32
+"""Of a lattice to start from. Learning merges profiles but makes none."""
 SAME_PLACE = 0.7
 """In widths: closer profiles of a like width are one profile."""
 MINOR_SHARE = 0.08
@@ -25,7 +32,21 @@ UNSEEN_SHARE = 0.004
 """Of the most visible profile's variance, as the images show it."""
 
 
-def learn_layout(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Collection[str]) -> RadialNoise:
+def first_lattice(region: Tensor, grid: Grid) -> GaussianNoise:
+    """Gaussians, close-packed over `region`, each half as wide as they are apart."""
+    inside = np.argwhere(binary_fill_holes(region.cpu().numpy())) * grid.step
+    low, sides = inside.min(0), np.ptp(inside, axis=0) + min(grid.step)
+    pitch = max(
+        (len(inside) * np.prod(grid.step) / FIRST_PROFILES) ** (1 / grid.dim), sides.max() / 12, 3 * min(grid.step)
+    )
+    centres = low + hexagonal_lattice(float(pitch), sides.tolist(), margin=0.0)
+    distances = KDTree(inside[:: 1 + len(inside) // 50_000]).query(centres)[0]
+    return GaussianNoise(centres[distances <= max(pitch / 2, distances.min())], pitch / 2)
+
+
+def learn_layout(
+    model: Model, groups: Sequence[Observations], basis: Basis, pose: Tensor, learn: Collection[str]
+) -> RadialNoise:
     """`learn` holds "centres", "width" or both. With both, each profile gets a width of its own."""
     noise = model.noise
     assert isinstance(noise, RadialNoise)
@@ -35,36 +56,39 @@ def learn_layout(model: Model, groups: Sequence[Evidence], basis: Basis, learn: 
         noise, centres=centres, width=width * np.ones(len(centres)) if len(learn) == 2 else width, amplitudes=None
     )
     for done in range(ROUNDS):
-        moved = _improve(replace(model, noise=noise), groups, basis, learn)
+        moved = _improve(replace(model, noise=noise), groups, basis, pose, learn)
         noise = _tidied(moved) if "centres" in learn else moved
         if done and len(noise.centres) == len(moved.centres):
             break
     return noise.with_amplitudes(None)
 
 
-def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Collection[str]) -> RadialNoise:
+def _improve(
+    model: Model, groups: Sequence[Observations], basis: Basis, pose: Tensor, learn: Collection[str]
+) -> RadialNoise:
     """What the drift adds to each column is held fixed while the profiles move."""
-    noise, freedom = model.noise, Freedom(basis.grid.dim)
+    noise = model.noise
     assert isinstance(noise, RadialNoise)
-    design = carry(model, basis).design(freedom)
-    carried = design.stacked - still_columns(noise, basis)
-    likelihood = Likelihood(groups, design)
-    start = likelihood.maximise(tolerance=0.05)
-    typical, roughness = start[:-2].mean().clamp_min(1e-12), likelihood.first_guess()[-2]
-    width, centres = (torch.as_tensor(x, dtype=start.dtype, device=start.device) for x in (noise.width, noise.centres))
+    design = carry(model, basis).design(VarianceStructure(basis.grid.dim), pose)
+    carried, mixed = design.stacked - still_columns(noise, basis), MixedModel(groups, design)
+    start = mixed.maximise(tolerance=0.05).parameters
+    typical, remainder = start.fields.mean().clamp_min(1e-12), mixed.first_guess().remainder
+    width, centres = (
+        torch.as_tensor(x, dtype=typical.dtype, device=typical.device) for x in (noise.width, noise.centres)
+    )
     unit = float(width.mean())
 
-    def unpack(x: Tensor) -> tuple[RadialNoise, Tensor]:
+    def unpack(x: Tensor) -> tuple[RadialNoise, Design, Parameters]:
         shifts, growth, amplitudes, nuisance = x.split([centres.numel(), width.numel(), len(centres), 2])
         layout = replace(
             noise, centres=centres + unit * shifts.view_as(centres), width=width * growth.view_as(width).exp()
         )
-        return layout, torch.cat([typical * amplitudes.square(), nuisance.exp()])
+        parameters = Parameters(typical * amplitudes.square(), start.pose, *nuisance.exp().split(1))
+        return layout, replace(design, stacked=carried + still_columns(layout, basis)), parameters
 
     def objective(x: Tensor) -> Tensor:
-        layout, parameters = unpack(x)
-        moved = Design(freedom, design.horizons, carried + still_columns(layout, basis))
-        return Likelihood(groups, moved)(parameters) / likelihood.count
+        _, moved, parameters = unpack(x)
+        return MixedModel(groups, moved)(parameters) / mixed.count
 
     low, high = np.array(basis.bounds).T
     shifts = (
@@ -72,15 +96,17 @@ def _improve(model: Model, groups: Sequence[Evidence], basis: Basis, learn: Coll
     )
     lengths = np.atleast_1d(noise.width) * noise.GAUSSIAN_WIDTH
     growth = np.log(np.stack([np.minimum(basis.pitch / lengths, 1), np.maximum(1 / lengths, 1)], -1))
-    nuisance = torch.stack([torch.maximum(start[-2], roughness), start[-1] + 0.1]).log().tolist()
+    nuisance = torch.cat([torch.maximum(start.remainder, remainder), start.noise + 0.1]).log().tolist()
     bounds = [*shifts * ("centres" in learn), *growth * ("width" in learn), *[(0, None)] * len(centres)]
-    first = np.concatenate([np.zeros(len(shifts) + len(growth)), (start[:-2] / typical + 0.01).sqrt().cpu(), nuisance])
-    bounds += [(float(roughness.log()), nuisance[0] + 10), (-10, nuisance[1] + 10)]
-    layout, parameters = unpack(minimise(objective, torch.from_numpy(first).to(start), ITERATIONS, 1e-6, bounds))
-    fields = Likelihood(groups, Design(freedom, design.horizons, carried + still_columns(layout, basis))).fields
-    pairs = zip(likelihood.groups, fields, strict=True)
-    seen = parameters[:-2] * torch.stack([g.evenness.square() @ f.square().sum(2) for g, f in pairs]).sum(0)
-    amplitudes = parameters[:-2].sqrt() * (seen >= UNSEEN_SHARE * seen.max())
+    first = np.concatenate(
+        [np.zeros(len(shifts) + len(growth)), (start.fields / typical + 0.01).sqrt().cpu(), nuisance]
+    )
+    bounds += [(float(remainder.log()), nuisance[0] + 10), (-10, nuisance[1] + 10)]
+    layout, moved, best = unpack(scipy_lbfgs(objective, torch.from_numpy(first).to(typical), ITERATIONS, 1e-6, bounds))
+    pairs = zip(mixed.groups, MixedModel(groups, moved).effects, strict=True)
+    shown = torch.stack([g.evenness.square() @ f[:, : len(design.owners)].square() for g, f in pairs]).sum(0)
+    seen = best.fields * shown.view(len(centres), -1).sum(1)
+    amplitudes = best.fields.sqrt() * (seen >= UNSEEN_SHARE * seen.max())
     return type(noise)(layout.centres.cpu().numpy(), layout.width.cpu().numpy(), amplitudes.cpu().numpy())
 
 

@@ -1,8 +1,8 @@
 """The checked inputs of a fit."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,31 +10,40 @@ from torch import Tensor
 from ..dynamics.flow import Model
 from ..dynamics.inputs import as_momentum, drift_of
 from ..errors import InputError
-from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
+from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind, without_padding
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
-from ..noise.families import Noise, SinusoidalNoise
+from ..noise.base import Noise
+from ..noise.families import SinusoidalNoise
 from ..parallel import Client
-from .cohort import Cohort
+from ..registration.affine import Motion
+from ..registration.cauchy import Cauchy
+from ..registration.likelihood import Likelihood
+from .stack import ImageStack
+from .template import filled
 
 LEAST_IMAGES = 3
+"""A variance about an unknown mean needs two, and one more is held out."""
 
 
 @dataclass(frozen=True)
-class Study:
+class Dataset:
     """`images` came from one `template`, or from their own `baselines`, after `times`. None stands for unknown."""
 
     grid: Grid
     kernel: Kernel
-    images: Cohort
+    images: ImageStack
     times: Tensor
     template: Tensor | None
-    baselines: Cohort | None
+    baselines: ImageStack | None
     momentum: Tensor | None
-    mask: Tensor | None
     tensors: bool
     progress: Callable[[float], object] = lambda done: None
     client: Client | None = None
+    likelihood: Likelihood = field(default_factory=Cauchy)
+    motion: Motion = "rigid"
+    """What counts as pose."""
+    names: Sequence[str] = ()
 
     @property
     def time(self) -> float:
@@ -54,20 +63,39 @@ class Study:
         return self.model(SinusoidalNoise(1), momentum)
 
 
-def read_study(
-    template: Any, images: Any, momentum: Any, spacing: Any, mask: Any, intervals: Any, kernel: Kernel
-) -> Study:
+def read_dataset(
+    template: Any,
+    images: Any,
+    momentum: Any,
+    spacing: Any,
+    mask: Any,
+    intervals: Any,
+    kernel: Kernel,
+    pose: Motion = "rigid",
+    names: Sequence[str] | None = None,
+) -> Dataset:
+    if pose not in get_args(Motion):
+        raise InputError(f"pose cannot be {pose!r}: choose from {', '.join(get_args(Motion))}.")
     baselines, like, tensors = None, None, isinstance(template, Tensor)
     if intervals is not None:
         if template is None:
             raise InputError("With intervals, template must hold the subjects' baselines, one for each image.")
-        baselines = Cohort(template, "template", mask=mask)
+        baselines = ImageStack(template, "template", mask=mask)
         like, template = baselines.like, None
     elif template is not None:
-        like = template = as_image(template, "template").detach()
-    cohort = Cohort(images, "images", like, mask)
+        given = as_tensor(template, "template", gaps=True).detach()
+        given = without_padding(given[None])[0] if given.dim() else given
+        like = template = as_image(given if given.isnan().all() else filled(given), "template")
+        mask = (
+            mask
+            if not given.isnan().any()
+            else ~given.isnan() * (1 if mask is None else as_mask(mask, like, like.shape))
+        )
+    cohort = ImageStack(images, "images", like, mask)
     if len(cohort) < LEAST_IMAGES:
         raise InputError(f"Too few images: a variance needs at least {LEAST_IMAGES}, and images holds {len(cohort)}.")
+    if names is not None and len(names) != len(cohort):
+        raise InputError(f"names holds {len(names)} names for {len(cohort)} images.")
     like = cohort.like
     grid, times = Grid(like.shape, spacing), like.new_ones(len(cohort), dtype=torch.float64)
     if baselines is not None:
@@ -80,8 +108,7 @@ def read_study(
             )
     tensors = tensors if template is not None else (baselines or cohort).gives_tensors
     momentum = as_momentum(momentum, grid, like)
-    inside = None if mask is None else as_mask(mask, like, like.shape)
-    return Study(
+    return Dataset(
         grid,
         kernel,
         cohort,
@@ -89,6 +116,7 @@ def read_study(
         template,
         baselines,
         None if momentum is None else momentum.detach(),
-        inside,
         tensors,
+        motion=pose,
+        names=names or [f"images[{i}]" for i in range(len(cohort))],
     )

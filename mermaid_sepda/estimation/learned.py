@@ -1,0 +1,203 @@
+"""Learns noise fields from the cohort itself: registers it by flows, and estimates the covariance of their velocities."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float
+from scipy import ndimage
+from scipy.special import chdtri
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from ..dynamics.inputs import drift_of
+from ..errors import InputError
+from ..geometry import separable
+from ..geometry.basis import Basis
+from ..noise.fields import FieldNoise
+from . import batch as tasks
+from .carrying import carried_tensors, uncarried
+from .covariance import Fields, Sample, best_threshold, pointwise, principal
+from .dataset import LEAST_IMAGES, Dataset
+from .diagnostics import MOST_JUDGED, explained_variance
+from .drift import Drifter
+from .findings import Findings
+from .groupwise import Groupwise, descend, evenly
+from .hyperprior import Hyperprior
+from .intervals import LEVEL, Variances
+from .observations import held_out
+from .origin import first_reference, structure_of, template_and_drift
+from .pose import Poses
+from .pose_variance import without_pose
+from .space import bounding_box, flow_basis, knot_level, pyramid
+
+FEWEST = 6
+"""Subjects: two to hold out, and four for a template and a first component."""
+PILOTS = {2: 64, 3: 32}
+"""Subjects who shape the template and the prior. More sharpen neither."""
+DRAWS = 64
+"""From the posterior. They give its variance at a point to an eighth."""
+BACKGROUND = 1e-3
+"""The weight of a knot away from the anatomy, where the velocity is only a guess."""
+TAIL = 0.002
+"""The share of the variance in the last principal components, which are dropped."""
+DOUBT = 2.0
+"""The variance that the prior fills in is taken as known to within this factor."""
+
+
+@dataclass(frozen=True)
+class CompleteData:
+    """The negative log likelihood of the amplitudes, less its least value, given the subjects' fitted velocities."""
+
+    variances: Tensor
+    count: int
+
+    def __call__(self, amplitudes: Tensor) -> Tensor:
+        ratios = self.variances.to(amplitudes) / amplitudes.square().flatten().clamp_min(1e-30)
+        return (ratios - ratios.log() - 1).sum() * (self.count - 1) / 2
+
+
+def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
+    """Every subject on the finest scale, each one's residual excess, and whether the reference was given.
+
+    The held-out subjects shape neither the reference nor the prior.
+    """
+    grid, everyone = dataset.grid, range(len(dataset.images))
+    if len(everyone) < FEWEST:
+        raise InputError(f"Too few images to learn the noise: give a layout as noise, or at least {FEWEST} images.")
+    pilots = evenly(sorted(set(everyone) - set(held_out(len(everyone)))), PILOTS[grid.dim])
+    drifter = None if drift_of(dataset.momentum) is None else Drifter(dataset.drift_model(dataset.momentum))
+    reference, known = first_reference(dataset, drifter, pilots)
+    basis = flow_basis(grid, bounding_box(structure_of(dataset, reference), grid), reference)
+    others = sorted(set(everyone) - set(pilots))
+    state = descend(dataset, pyramid(basis, True), reference, Hyperprior.of(basis), pilots, others, not known)
+    state, results = state.swept(tasks.converge, everyone, progress=lambda done: dataset.progress(0.4 + 0.4 * done))
+    return state, torch.cat([rest[0] for _, rest in results]), known
+
+
+def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
+    state, excess, known = register_flows(dataset)
+    grid, count, basis = dataset.grid, len(poses), state.scale.transform.basis
+    reference = (state if known else state.recentred(range(count), [1] * grid.dim)).references
+    assert isinstance(reference, Tensor)
+    template, momentum = template_and_drift(dataset, reference, dataset.momentum)
+    measured = measured_region(dataset, reference)
+    weight = (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
+    anatomy, unseen_pose, pose_variances = without_pose(basis, state.velocities, poses, dataset.motion, weight == 1)
+    subjects = basis.vectors(anatomy, basis.at_knots) * availability(dataset, basis)
+    unseen = basis.vectors(torch.cat([posterior_draws(state), unseen_pose]), basis.at_knots)
+    dataset.progress(0.9)
+
+    judges = held_out(count)
+    others = sorted(set(range(count)) - set(judges))
+    centre = subjects[others].mean(0)
+    training = Sample(basis, (subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, weight)
+    threshold = best_threshold(training, (subjects[judges] - centre) / (len(judges) * (1 + 1 / len(others))) ** 0.5)
+    # What chance adds to an eigenvalue falls as the root of the number of subjects.
+    components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
+        threshold * (len(others) / count) ** 0.5
+    )
+    variances, modes = principal(torch.cat([components, remainder]), weight)
+    kept = max(1, int((variances.cumsum(0) < (1 - TAIL) * variances.sum()).sum()) + 1)
+    variances, modes = variances[:kept], modes[:kept]
+    sd = (variances / weight.sum()).sqrt().clamp_min(1e-12)
+    shapes = modes / sd.view(-1, *[1] * (grid.dim + 1))
+
+    model = dataset.drift_model(momentum)
+    fields, drift = uncarried(model, basis, -shapes)
+    covariance = carried_tensors(model, at_voxels(basis, modes)) * grid.scale**2
+    hidden = at_voxels(basis, unseen[:DRAWS]).diagonal(0, -2, -1).mean(-1) * grid.scale**2
+    errors, intervals = Variances(sd**2, torch.diag(2 * sd**4 / (count - 1)), sd > 0, count - 1).amplitude_errors()
+    return Findings(
+        noise=FieldNoise(fields, sd, box=basis.bounds),
+        standard_errors=errors,
+        amplitude_intervals=intervals,
+        constrained=sd > 0,
+        covariance=covariance,
+        limits=sd_limits(covariance.diagonal(0, -2, -1).mean(-1), hidden, dataset.images.counts, measured),
+        template=template,
+        momentum=model.momentum,
+        mean_displacement=drift,
+        state=state,
+        predictions=(subjects * weight).flatten(1) @ shapes.flatten(1).T / weight.sum(),
+        explained_variance=_explained(state, training, threshold, judges[:MOST_JUDGED], anatomy),
+        atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
+        objective=CompleteData(sd**2, count),
+        pose_sd=pose_variances.sqrt(),
+        rank=len(components),
+        excess=excess,
+    )
+
+
+def measured_region(dataset: Dataset, reference: Tensor) -> Bool[Tensor, "*grid"]:
+    """Where enough subjects have data, and the reference has edges nearby or all around."""
+    counts = dataset.images.counts
+    enclosed = ndimage.binary_fill_holes((structure_of(dataset, reference) | (counts == 0)).cpu().numpy())
+    return torch.from_numpy(enclosed).to(counts.device) & (counts >= LEAST_IMAGES)
+
+
+def at_voxels(basis: Basis, fields: Fields) -> Float[Tensor, "*grid d d"]:
+    """`pointwise` for fields at the knots. It is found halfway between them too, and is linear in between."""
+    between = separable.tensors(
+        [separable.spline_within(*x) for x in zip(basis.knots, basis.samples, basis.bounds, strict=True)], fields
+    )
+    tensors = torch.stack([pointwise(separable.apply(between, part)) for part in fields.split(32)]).sum(0)
+    sizes, dim = [high - low + 1 for low, high in basis.box], basis.grid.dim
+    flat = tensors.flatten(-2).movedim(-1, 0)[None]
+    within = interpolate(flat, sizes, mode="bilinear" if dim == 2 else "trilinear", align_corners=True)
+    margins = [x for (low, high), n in zip(basis.box, basis.grid.shape, strict=True) for x in (n - 1 - high, low)]
+    return torch.nn.functional.pad(within, margins[::-1], mode="replicate")[0].movedim(0, -1).unflatten(-1, (dim, dim))
+
+
+def availability(dataset: Dataset, basis: Basis) -> Tensor | float:
+    """Factors `[n, 1, *knots]` under which each knot has the variance of the subjects who have data there."""
+    stack = dataset.images
+    if not any(stack.partial):
+        return 1.0
+    present = torch.cat(
+        [knot_level(basis).reduce((~stack.raw(batch).isnan()).to(stack.like)) for batch in stack.batches()]
+    )
+    shares = (present / present.amax(0).clamp_min(1e-3)).mul_(4).clamp_(0, 1).clamp_min_(1e-3)
+    counts = shares.square().sum(0)
+    return torch.where(counts >= LEAST_IMAGES, shares * (len(stack) / counts).sqrt(), 1.0)[:, None]
+
+
+def posterior_draws(state: Groupwise) -> Float[Tensor, "draws size"]:
+    """Their outer products add up to a subject's posterior covariance, under the prior that the whole cohort suggests.
+
+    Registration used a wider one, so as not to decide the match.
+    """
+    hyperprior, moves = state.hyperprior, state.velocities - state.velocities.mean(0)
+    fitted = hyperprior.updated(moves, state.hessian().recovered(hyperprior.probes), 0.0)
+    return replace(state, hyperprior=fitted).hessian().draws(DRAWS)[:, : moves.shape[1]] / DRAWS**0.5
+
+
+def sd_limits(variance: Tensor, hidden: Tensor, counts: Tensor, measured: Tensor) -> Float[Tensor, "*grid 2"]:
+    """95% limits of the root of a `variance` along an axis, of which `hidden` was filled in by the prior.
+
+    The rest is chi-squared on the subjects' degrees of freedom. Noise in the images can account for as much of it as
+    is hidden, since what the posterior leaves open, noise can move.
+    """
+    dim, most = variance.dim(), int(counts.max())
+    draws = dim * (torch.arange(most + 1).double() - 1).clamp_min(1).numpy()[:, None]
+    factors = variance.new_tensor(draws / chdtri(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]))[counts.long()]
+    seen = (variance - hidden).clamp_min(0)
+    low = (seen * factors[..., 0] - DOUBT * hidden * (1 - seen / variance.clamp_min(1e-30))).clamp_min(0)
+    limits = torch.stack([low, seen * factors[..., 1] + DOUBT * (variance - seen)], -1).sqrt()
+    return torch.where(measured[..., None], limits, variance.new_tensor([0.0, torch.inf]))
+
+
+def _squared_z(subjects: Fields, fields: Fields, weight: Tensor) -> Float[Tensor, " n"]:
+    variance = fields.square().sum((0, 1)).clamp_min(1e-20)
+    return (subjects.square().sum(1) * (weight / variance)).flatten(1).sum(1) / weight.sum()
+
+
+def _explained(state: Groupwise, training: Sample, threshold: float, judges: list[int], anatomy: Tensor) -> float:
+    """By the components alone that the other subjects give."""
+    basis, (values, components) = training.basis, training.components
+    rank = max(1, int((values > threshold).sum()))
+    fields = partial(basis.vectors, matrices=basis.at_knots)
+    shares = (fields(anatomy[judges]) * training.weight).flatten(1) @ components[:rank].flatten(1).T / values[:rank]
+    moves = shares @ basis.adjoint(components[:rank], basis.at_knots).flatten(1)
+    posed = (state.velocities - state.velocities.mean(0) - anatomy)[judges]
+    return explained_variance(state, judges, posed, posed + moves)

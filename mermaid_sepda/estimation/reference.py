@@ -1,0 +1,123 @@
+"""What subjects are registered to, and the Gauss-Newton Hessian that they share, taken with no displacement.
+
+Sharing it is why a cohort is registered in batches: one factorisation preconditions every subject.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..geometry import separable
+from ..registration.likelihood import Likelihood
+from ..registration.prior import LowRankPrior
+from ..registration.problem import Images, Problem
+from ..solvers.cholesky import BlockCholesky
+from .space import Scale
+
+
+class Reference:
+    """One standardised image `[1, *grid]` for all subjects, or one for each, as a scale sees it."""
+
+    def __init__(self, scale: Scale, images: Float[Tensor, "g *grid"]) -> None:
+        self.scale, self.count = scale, len(images)
+        self.spline = scale.level.spline(images, at_voxels=True)
+        dark = self.spline(self.positions).amin(tuple(range(1, images.dim())), keepdim=True)
+        self.dark, self.spline.coefficients = dark, self.spline.coefficients - dark
+
+    @property
+    def positions(self) -> Float[Tensor, "g d *points"]:
+        positions = self.scale.transform.positions
+        return positions.expand(self.count, *positions.shape)
+
+    def images(self, targets: Tensor, weight: Tensor) -> Images:
+        """Beside observed subjects. Both have the reference's dark level taken off, as the shading needs."""
+        return Images(self.scale.level, self.spline, targets - self.dark, weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Hessian:
+    """Of the likelihood and the prior, for subjects with the point weights `weight` and `spread` times the prior.
+
+    It is dense in the unknowns `index`: the longest waves along each axis, and the shading.
+    """
+
+    reference: Reference
+    likelihood: Likelihood
+    prior: LowRankPrior
+    weight: Float[Tensor, "#g *points"]
+    spread: Float[Tensor, " g"]
+
+    def problem(self, targets: Tensor, weight: Tensor, mean: Tensor, spread: Float[Tensor, " n"]) -> Problem:
+        scale, images = self.reference.scale, self.reference.images(targets, weight)
+        return Problem(
+            images, scale.transform, self.likelihood, self.prior, mean, spread[:, None].to(mean), scale.shading
+        )
+
+    @cached_property
+    def index(self) -> Int[Tensor, " m"]:
+        scale = self.reference.scale
+        every = torch.arange(scale.size, device=self.weight.device)
+        moving = every[: scale.transform.size].view(scale.level.grid.dim, -1)
+        return torch.cat([moving[:, : scale.dense].flatten(), every[scale.transform.size :]])
+
+    @cached_property
+    def information(self) -> tuple[Float[Tensor, "g m m"], Float[Tensor, " size"]]:
+        """The likelihood's part in float64: dense, and the diagonal of the velocity's."""
+        scale, reference = self.reference.scale, self.reference
+        values = reference.spline(reference.positions)
+        at = Images(scale.level, reference.spline, values, self.weight).compare(reference.positions)
+        weights, basis = self.likelihood(at).weights.double(), scale.transform.basis
+        rows = basis.rows[:, : scale.dense]
+        moving = [m[:, : top + 1].double() for m, top in zip(scale.transform.matrices, rows.max(1), strict=True)]
+        gain = [m.double() for m in scale.shading.matrices]
+        channels = [(slope, moving, rows) for slope in at.slopes.double().unbind(1)]
+        channels.append((values.double(), gain, scale.shading.basis.rows))
+        channels.append((torch.ones_like(channels[0][0]), [torch.ones_like(m[:, :1]) for m in gain], rows[:, :1]))
+        edges = np.cumsum([0, *[rows.shape[1] for *_, rows in channels]])
+        dense = weights.new_empty(len(values), edges[-1], edges[-1])
+        for i, (f, left, down) in enumerate(channels):
+            for j, (g, right, across) in enumerate(channels[: i + 1]):
+                block = separable.gram(f * g * weights, left, right, down, across)
+                dense[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
+                dense[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
+        squares = (at.slopes.square() * weights[:, None].to(values)).mean(0)
+        return dense, basis.adjoint(squares, [m.square() for m in scale.transform.matrices]).flatten().double()
+
+    @cached_property
+    def factor(self) -> BlockCholesky:
+        scale, (dense, diagonal) = self.reference.scale, self.information
+        k, like, shading = len(self.index) - scale.shading.size, self.weight, scale.shading.precision
+        hessian = dense.clone()
+        hessian[:, :k, :k] += self.prior.precision_block(self.index[:k]) / self.spread[:, None, None]
+        hessian.diagonal(dim1=1, dim2=2)[:, k:] += shading
+        if len(self.index) == scale.size:
+            return BlockCholesky(hessian, like)
+        diagonal = diagonal + 1 / (self.prior.variances * self.spread.mean())
+        return BlockCholesky(hessian, like, self.index, torch.cat([diagonal.to(like), shading]))
+
+    def apply_information(self, rows: Float[Tensor, "g*n size"]) -> Float[Tensor, "g*n size"]:
+        dense, diagonal = self.information
+        product = rows * torch.nn.functional.pad(diagonal, (0, rows.shape[1] - len(diagonal))).to(rows)
+        block = rows[:, self.index].view(len(dense), -1, len(self.index)).double() @ dense
+        return product.index_copy_(1, self.index, block.flatten(0, 1).to(rows))
+
+    def recovered(self, moves: Float[Tensor, "n moving"]) -> Float[Tensor, "n moving"]:
+        """What registration would recover of these velocities without noise, as a mean over the references."""
+        count, size = self.reference.count, moves.shape[1]
+        rows = torch.nn.functional.pad(moves, (0, self.reference.scale.size - size)).repeat(count, 1).to(self.weight)
+        return self.factor.solve(self.apply_information(rows))[:, :size].unflatten(0, (count, -1)).mean(0)
+
+    def draws(self, count: int) -> Float[Tensor, "g*count size"]:
+        """From a subject's posterior, less its mean. They are the same at every call."""
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (self.reference.count * count, self.reference.scale.size))
+        return self.factor.draws(torch.from_numpy(signs).to(self.weight))
+
+    @cached_property
+    def degrees(self) -> float:
+        """The effective degrees of freedom of one registration, roughly."""
+        draws = self.draws(2)
+        return float((self.apply_information(draws) * draws).sum(1).mean())

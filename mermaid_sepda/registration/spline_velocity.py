@@ -1,0 +1,139 @@
+"""A velocity v in a spline basis, as a transform: the flow exp(v), or to first order the displacement id + v.
+
+The flow is found by scaling and squaring (Arsigny et al., 2006): u = v / 2^s, and then s times u <- u + u(id + u).
+That is done on a lattice a little finer than the knots, and only its difference from v is carried to the points.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from ..geometry import separable
+from ..geometry.basis import Basis
+from ..geometry.grid import Axes, mesh, per_axis
+from .transform import Transform, Warp
+
+SQUARINGS = 4
+"""A threefold change of length then starts from steps of 7%, and is followed to 4%."""
+NODES_PER_KNOT = 1.5
+HELD_WAVES = 0.75
+"""Of the shortest wave that the points could hold. Shorter ones are left out, since the images there are too blurred."""
+
+
+@dataclass(frozen=True, eq=False)
+class SplineVelocity(Transform):
+    """At the points on `axes`. The unknowns are the coefficients along one axis after another, in units."""
+
+    basis: Basis
+    axes: Axes
+    flows: bool = True
+
+    @property
+    def size(self) -> int:
+        return self.basis.grid.dim * len(self.basis)
+
+    @cached_property
+    def matrices(self) -> list[Tensor]:
+        """The basis at the points."""
+        return self._held(self.basis.at(self.axes))
+
+    @cached_property
+    def positions(self) -> Float[Tensor, "d *points"]:
+        return mesh(self.axes, self.basis.like)
+
+    def __call__(self, unknowns: Float[Tensor, "n size"]) -> Warp:
+        return (_Flow if self.flows else _Displacement)(self, unknowns)
+
+    def inverse(self, unknowns: Float[Tensor, "n size"]) -> Float[Tensor, "n d *points"]:
+        """The inverse maps: exp(-v), or for a displacement the limit of a damped fixed-point iteration."""
+        if self.flows:
+            return self(-unknowns).points
+        forward = self.basis.vectors(unknowns, self._at_nodes)
+        back = -forward
+        for _ in range(8):
+            back = back.lerp(-self._read(forward, back), 0.6)
+        return separable.apply(self._to_points, back).add_(self.positions)
+
+    def excess(self, velocity: Float[Tensor, "n d *nodes"]) -> Float[Tensor, "n d *nodes"]:
+        """exp(v) - id - v."""
+        moved = velocity / 2**SQUARINGS
+        for _ in range(SQUARINGS):
+            moved = moved + self._read(moved, moved)
+        return moved - velocity
+
+    def _read(self, field: Tensor, displacement: Tensor) -> Tensor:
+        """A field on the nodes, at the displaced nodes."""
+        corners, scale = self._frame
+        where = torch.addcmul(corners, displacement, scale).flip(1).movedim(1, -1)
+        return grid_sample(field, where, padding_mode="border", align_corners=True)
+
+    def _held(self, matrices: list[Tensor]) -> list[Tensor]:
+        if not self.flows:
+            return matrices
+        most = [
+            HELD_WAVES * (high - low) / (x[1] - x[0])
+            for x, (low, high) in zip(self.axes, self.basis.bounds, strict=True)
+        ]
+        return [m * (torch.arange(m.shape[1], device=m.device) <= top) for m, top in zip(matrices, most, strict=True)]
+
+    @cached_property
+    def _nodes(self) -> list[int]:
+        return [
+            min(max(4, len(x)), math.ceil(NODES_PER_KNOT * m)) for x, m in zip(self.axes, self.basis.knots, strict=True)
+        ]
+
+    @cached_property
+    def _at_nodes(self) -> list[Tensor]:
+        return self._held(self.basis.at(self.basis.lattice(self._nodes)))
+
+    @cached_property
+    def _to_points(self) -> list[Tensor]:
+        parts = zip(self._nodes, self.axes, self.basis.bounds, strict=True)
+        return separable.tensors([separable.spline_within(*part) for part in parts], self.basis.like)
+
+    @cached_property
+    def _frame(self) -> tuple[Tensor, Tensor]:
+        """The nodes in `grid_sample`'s coordinates, and the factors from units to those."""
+        like = self.basis.like
+        scale = per_axis([2 / (high - low) for low, high in self.basis.bounds], like)
+        return mesh([np.linspace(-1.0, 1.0, m) for m in self._nodes], like), scale
+
+
+class _Displacement(Warp):
+    def __init__(self, transform: SplineVelocity, unknowns: Tensor) -> None:
+        self.transform = transform
+        self.points = transform.basis.vectors(unknowns, transform.matrices).add_(transform.positions)
+
+    def jvp(self, changes: Tensor) -> Tensor:
+        return self.transform.basis.vectors(changes, self.transform.matrices)
+
+    def vjp(self, forces: Tensor) -> Tensor:
+        return self.transform.basis.adjoint(forces, self.transform.matrices).flatten(1)
+
+
+class _Flow(_Displacement):
+    def __init__(self, transform: SplineVelocity, unknowns: Tensor) -> None:
+        super().__init__(transform, unknowns)
+        self.unknowns, self.velocity = unknowns, transform.basis.vectors(unknowns, transform._at_nodes)
+        with torch.enable_grad():
+            self.excess = transform.excess(self.velocity.requires_grad_())
+        self.points += separable.apply(transform._to_points, self.excess.detach())
+
+    def jvp(self, changes: Tensor) -> Tensor:
+        """By central differences, since torch's interpolation has no forward derivative."""
+        size = torch.finfo(changes.dtype).eps ** (1 / 3) * self.transform.basis.pitch
+        step = size / super().jvp(changes).flatten(1).abs().amax(1, keepdim=True).clamp_min(1e-30)
+        ahead, behind = (self.transform(self.unknowns + sign * step * changes).points for sign in (1, -1))
+        return (ahead - behind) / (2 * step).view(-1, *[1] * (ahead.dim() - 1))
+
+    def vjp(self, forces: Tensor) -> Tensor:
+        transform = self.transform
+        on_nodes = separable.apply(separable.transposed(transform._to_points), forces)
+        (to_velocity,) = torch.autograd.grad(self.excess, self.velocity, on_nodes, retain_graph=True)
+        return super().vjp(forces) + transform.basis.adjoint(to_velocity, transform._at_nodes).flatten(1)
