@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= build/lowest
 
-.PHONY: demo test bench gpu paper
+.PHONY: demo test lowest bench gpu paper
 
 demo: .venv/installed
 	$(BIN)/sepda demo --out out/demo --overwrite
@@ -11,6 +12,13 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# The tests, with each dependency at the floor that pyproject.toml declares.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install uv
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[test]"
+	$(LOWEST)/bin/pytest $(TESTS)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.matrix
