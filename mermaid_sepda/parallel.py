@@ -1,5 +1,6 @@
 """Runs batches of work side by side: on a cluster's client, or else on this machine's threads."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ T = TypeVar("T")
 MOST_THREADS = 4
 """More than this would wait on the interpreter lock, so further cores go to torch's own threads within each."""
 CLUSTER_BACKLOG = 32
+WHEEL_FOLDERS = re.compile(r"(numpy|scipy)[./\\]+(dy)?libs[/\\]")
 
 
 @contextmanager
@@ -30,7 +32,10 @@ def torch_has_the_cores() -> Iterator[None]:
 def _blas() -> Any:
     import scipy.linalg  # noqa: F401  # only libraries that are loaded are found
 
-    return ThreadpoolController().select(prefix="libscipy_openblas")
+    # Their wheels carry it in a folder of their own, under names that change. Any other BLAS may be torch's too.
+    found = ThreadpoolController().select(user_api="blas")
+    files = [library["filepath"] for library in found.info()]
+    return found.select(filepath=[file for file in files if WHEEL_FOLDERS.search(file)])
 
 
 class Client(Protocol):

@@ -78,6 +78,13 @@ def test_the_users_own_mermaid_wins_wherever_it_stands_on_the_path(tmp_path):
         assert last_line(script, options=["-S"]) == home
 
 
+def test_a_target_folder_needs_no_pth_file(tmp_path):
+    (tmp_path / "mermaid_sepda").symlink_to(ROOT / "mermaid_sepda")
+    package(tmp_path / BUNDLE, "multiscale_optimizer")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import mermaid_sepda, mermaid; print(mermaid.home)"
+    assert last_line(script, options=["-S"]) == BUNDLE
+
+
 @installed
 def test_mermaids_licence_ships_with_it():
     assert "Apache" in (Path(importlib.util.find_spec("mermaid").origin).parents[1] / "LICENSE").read_text()

@@ -180,7 +180,10 @@ def test_torch_and_numpy_are_unchanged_for_other_code():
     torch.save({"spacing": SPACING}, "checkpoint.pt")
     assert (optimizers.torch.load("checkpoint.pt")["spacing"] == SPACING).all()
     with pytest.raises(pickle.UnpicklingError):
-        torch.load("checkpoint.pt")
+        torch.load("checkpoint.pt", weights_only=True)
+    torch.save({"code": print}, "unsafe.pt")
+    with pytest.raises(pickle.UnpicklingError):  # also on torch 2.5, where the default is to run it
+        optimizers.torch.load("unsafe.pt")
     with pytest.raises(TypeError, match="verbose"):
         torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1)]), verbose=True)
     assert not hasattr(np, "asscalar")

@@ -1,5 +1,6 @@
 """The compiled CPU loop behind `Spline`, a hundred times faster than gathering 4^d taps with torch."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -72,7 +73,15 @@ def _keep(block: Any, at: int, four: Any, factor: Any) -> None:
     block[i + gap + gap], block[i + gap + gap + gap] = four[2] * factor, four[3] * factor
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
+def _cached(compiled: Any) -> Any:
+    """Keeps the machine code on disk, if there is a folder to write to. In a container there may be none."""
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+@_cached
+@numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
 def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: int, stop: int) -> None:
     """Fills `out[:, :, start:stop]` with the value and then the slopes. `len(shape)` is fixed at compile time.
 

@@ -67,6 +67,10 @@ def install() -> None:
     """Adapt the modules of mermaid that are loaded, and the others as they arrive."""
     if _Finder in sys.meta_path:
         return
+    # After `pip install --target`, or with the package on PYTHONPATH, nothing has read our .pth file.
+    bundle = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))), BUNDLE)
+    if bundle not in sys.path and os.path.isdir(bundle):
+        sys.path.append(bundle)
     loaded = [module for name, module in sys.modules.items() if name.startswith("mermaid.")]
     sys.meta_path.insert(0, _Finder)
     if _is_toolbox(getattr(sys.modules.get("mermaid"), "__path__", None)):

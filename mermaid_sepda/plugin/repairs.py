@@ -40,6 +40,7 @@ def _plateau_scheduler(*args: Any, verbose: bool = False, **kwargs: Any) -> obje
 
 def _load_checkpoint(*args: Any, **kwargs: Any) -> Any:
     allowed = torch.serialization.get_safe_globals()
+    kwargs["weights_only"] = True  # the default only since torch 2.6
     with torch.serialization.safe_globals([item for item in _NUMPY_PICKLES if item not in allowed]):
         return torch.load(*args, **kwargs)
 
@@ -120,7 +121,7 @@ def _fourier_extensions(module: Any) -> None:
 def _fileio(module: Any) -> None:
     """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse.
 
-    `np.lib.pad` is gone too, and ITK's Python classes lack some scalar types, such as int64: those are read as float.
+    `np.lib.pad` is gone too, and ITK's Python classes lack some scalar types, such as int64: those are read as double.
     """
     itk = module.itk
 
@@ -130,7 +131,7 @@ def _fileio(module: Any) -> None:
         except TypeError as error:
             if "itk.Image is not wrapped" not in str(error) or "Vector[" in str(error).splitlines()[0]:
                 raise
-            return itk.imread(name, itk.F)
+            return itk.imread(name, itk.D)
 
     module.itk = _Overlay(itk, imread=imread)
     module.np = _Overlay(np, lib=_Overlay(np.lib, pad=np.pad))
@@ -138,7 +139,8 @@ def _fileio(module: Any) -> None:
     @wraps(module.ImageIO, "_convert_itk_image_to_numpy")
     def _(original: Any, self: Any, image: Any) -> Any:
         array, header = original(self, image)
-        return np.asarray(array), header
+        # Without a conversion it is a view, whose memory only that subclass keeps alive.
+        return np.asarray(array) if self.datatype_conversion else np.array(array), header
 
 
 def _simple_interface(module: Any) -> None:
