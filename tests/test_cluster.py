@@ -1,8 +1,12 @@
 """A real Dask cluster on loopback, with two worker processes."""
 
 import os
+import re
 import signal
 import socket
+import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ from mermaid_sepda.cli import cluster as scheduler_option
 from mermaid_sepda.plugin import image_io as io
 from tests.cli_cases import NOISE, furnish, sepda_command
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 
@@ -94,10 +99,33 @@ def test_what_tasks_share_is_not_sent_with_each(client):
     def times_sent(tasks):
         cluster, shared = scheduler_option._Cluster(client), Shared()
         futures = [cluster.submit(max, shared, i) for i in range(tasks)]
-        assert client.gather(futures) == [max(10, i) for i in range(tasks)]
+        assert [future.result() for future in futures] == [max(10, i) for i in range(tasks)]
         return sent.count(shared)
 
     assert times_sent(20) == times_sent(2)
+
+
+def test_the_command_ends_when_all_workers_have_died(monkeypatch):
+    monkeypatch.setattr(scheduler_option, "DESERTED_SECONDS", 0.3)
+    monkeypatch.setattr(scheduler_option, "POLL_SECONDS", 0.05)
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "processes": False}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster,
+        scheduler_option.connected(cluster.scheduler_address) as client,
+    ):
+        assert client.submit(time.sleep, 0.6).result() is None  # a slow task is no cause
+        cluster.sync(cluster.workers[0].close)
+        with pytest.raises(ConnectionError, match=r"All workers of .* have died"):
+            client.submit(abs, -1).result()
+
+
+def test_the_slurm_script_overrides_each_limit_on_threads_that_dask_sets():
+    script = (Path(__file__).parents[1] / "docs/clusters.md").read_text()
+    exports = "\n".join(re.findall("^export .*", script, re.MULTILINE))
+    bare = {"SLURM_CPUS_PER_TASK": "5", "PATH": os.environ["PATH"]}
+    found = subprocess.run(["sh", "-c", f"{exports}\nenv"], env=bare, capture_output=True, text=True).stdout.split()
+    limits = [name for name in dask.config.get("distributed.nanny.pre-spawn-environ") if name.endswith("THREADS")]
+    assert limits and {f"{name}=5" for name in limits} <= set(found)
 
 
 def test_a_scheduler_that_is_not_there_is_named(home, tmp_path, monkeypatch):

@@ -7,13 +7,36 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from ..errors import InputError
 from ..parallel import Client
 
 CONNECT_SECONDS = 20
+DESERTED_SECONDS = 20  # long enough for a nanny to start a dead worker again
+POLL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A future whose `result` does not wait for ever once no worker is left."""
+
+    future: Any
+    client: Any
+
+    def result(self) -> Any:
+        attended = monotonic()
+        while monotonic() - attended < DESERTED_SECONDS:
+            with contextlib.suppress(TimeoutError):
+                return self.future.result(POLL_SECONDS)
+            if self.future.status == "error":
+                raise self.future.exception()
+            if self.client.nthreads():
+                attended = monotonic()
+        raise ConnectionError(f"All workers of {self.client.scheduler.address} have died, and none has joined since.")
 
 
 class _Cluster:
@@ -28,7 +51,7 @@ class _Cluster:
 
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Any:
         leading = [self._shared(place, value) for place, value in enumerate((function, *args[:1]))]
-        return self._send(operator.call, *leading, *args[1:])
+        return _Task(self._send(operator.call, *leading, *args[1:]), self.client)
 
     def _shared(self, place: int, value: Any) -> Any:
         last, future = self._last.get(place, (None, None))
