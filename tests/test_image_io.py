@@ -1,6 +1,4 @@
 import csv
-import subprocess
-import sys
 
 import nibabel
 import nrrd
@@ -50,7 +48,8 @@ def test_every_format_reads_as_other_readers_find_it(data):
         kept = [i for i, n in enumerate(sides[:3]) if n > 1]
         assert scans[0].data.shape == tuple(sides[i] for i in kept[::-1]), row["file"]
         assert len(scans) == ([*sides, 1, 1][3]), row["file"]
-        assert geometry.spacing[::-1] == pytest.approx(np.array(row["spacing"].split(), float)[kept], 1e-4)
+        spacing = "1 1 1" if row["file"] == "multipage.tif" else row["spacing"]  # ITK takes its 72 dpi for a size
+        assert geometry.spacing[::-1] == pytest.approx(np.array(spacing.split(), float)[kept], 1e-4)
         values = np.stack([scan.data for scan in scans]).astype(float)
         if row["feature"] == "RGBA":  # the table averages over the channels
             colours = np.asarray(Image.open(data / "formats" / row["file"]))[..., :3]
@@ -205,21 +204,16 @@ def test_integer_types_that_itk_lacks(tmp_path, dtype):
     assert (io.read_image(tmp_path / "labels.nii").data == labels.T).all()
 
 
-@pytest.mark.parametrize("kind", ["Nifti1Image", "Nifti1Pair", "AnalyzeImage"])
-@pytest.mark.parametrize(("qform", "sform"), [(0, 0), (1, 0), (0, 2), (1, 1), (1, 2)])
-def test_nifti_is_read_as_itk_reads_it(tmp_path, kind, qform, sform):
+@pytest.mark.parametrize("kind", ["Nifti1Image", "Nifti1Pair"])
+@pytest.mark.parametrize(("qform", "sform"), [(0, 0), (1, 0), (0, 2), (1, 1)])
+def test_nifti_is_read_as_itk_reads_it_unless_the_qform_is_stale(tmp_path, kind, qform, sform):
     import itk
 
-    path, values = (
-        tmp_path / ("a.nii" if kind == "Nifti1Image" else "a.hdr"),
-        np.random.default_rng(0).random((4, 5, 6)),
-    )
-    image = getattr(nibabel, kind)(values, np.diag([1, 2, 3, 1]))
-    image.set_data_dtype("float32")
-    if kind != "AnalyzeImage":
-        image.set_data_dtype("int16")  # with a slope and an intercept
-        image.set_qform(nibabel.affines.from_matvec(np.diag([1, 2, 3]), [7, 8, 9]), qform)
-        image.set_sform(nibabel.affines.from_matvec(TURN * [1, 2, 3], [-4, 5, 6]), sform)
+    path = tmp_path / ("a.nii" if kind == "Nifti1Image" else "a.hdr")
+    image = getattr(nibabel, kind)(np.random.default_rng(0).random((4, 5, 6)), np.diag([1, 2, 3, 1]))
+    image.set_data_dtype("int16")  # with a slope and an intercept
+    image.set_qform(nibabel.affines.from_matvec(np.diag([1, 2, 3]), [7, 8, 9]), qform)
+    image.set_sform(nibabel.affines.from_matvec(TURN * [1, 2, 3], [-4, 5, 6]), sform)
     image.to_filename(path)
     ours, theirs = io.read_image(path), itk.imread(path)
     assert (ours.data == np.asarray(theirs)).all()
@@ -275,7 +269,7 @@ def test_a_truncated_file_is_named(tmp_path, capfd, suffix, share):
 
 
 def test_unusable_files_are_named(tmp_path):
-    common, sheared = io.Geometry.of((22, 24, 20)), np.eye(4) + 0.3 * np.eye(4, k=1)
+    common, sheared = io.Geometry.of((22, 24, 20)), np.eye(4) + 30 * np.eye(4, k=1)
     reference = io.read_image(saved(tmp_path / "reference.nii", common))
     nibabel.Nifti1Image(np.full((5, 5, 5), np.nan), np.eye(4)).to_filename(tmp_path / "NaN.nii")
     nibabel.Nifti1Image(reference.data, sheared).to_filename(tmp_path / "sheared.nii")
@@ -290,24 +284,37 @@ def test_unusable_files_are_named(tmp_path):
             io.Cohort([tmp_path / name], reference)
 
 
-def test_pictures_of_different_sizes_are_not_guessed_at(tmp_path):
-    for side in (20, 24):
-        Image.fromarray(np.eye(side, dtype="uint8")).save(tmp_path / f"{side}.png")
-    with pytest.raises(InputError, match=r"24\.png has 24 x 24 pixels"):
-        io.Cohort([tmp_path])
-    images = io.Cohort([tmp_path], align="centre")
-    assert (images[0] == images[1]).all()
+@pytest.mark.parametrize("align", ["corner", "centre", "frame"])
+def test_pictures_of_different_sizes_are_placed_by_what_fits(tmp_path, align):
+    scene = ndimage.gaussian_filter(np.random.default_rng(0).random((48, 48)), 2)
+    scene = Image.fromarray(np.uint8(255 * (scene - scene.min()) / np.ptp(scene)))
+    other = {
+        "corner": scene.crop((0, 0, 40, 36)),
+        "centre": scene.crop((4, 6, 44, 42)),
+        "frame": scene.resize((96, 96)),
+    }
+    scene.save(tmp_path / "scene.png")
+    other[align].save(tmp_path / "other.jpg", quality=100, dpi=(300, 300))
+    reference = io.read_image(tmp_path / "scene.png")
+    images = io.Cohort([tmp_path / "other.jpg"], reference)
+    assert images.align == align and abs(images[0] - reference.data)[images.coverage()].mean() < 2
+    with pytest.raises(InputError, match=r"other\.jpg has \d+ x \d+ pixels"):  # as a mask of another size is
+        io.Cohort([tmp_path / "other.jpg"], reference, "world")
 
 
-def test_a_write_that_runs_out_of_room_is_reported(tmp_path):
-    script = """
-import resource, numpy
-from mermaid_sepda.plugin.image_io import Geometry, write_image
-resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
-write_image("big.nii.gz", numpy.random.rand(99, 99), Geometry.of((99, 99)))
-"""
-    done = subprocess.run([sys.executable, "-Bc", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "OSError: big.nii.gz could not be written in full" in done.stderr
+@pytest.mark.parametrize("suffix", io.writing.FORMATS)
+@pytest.mark.parametrize("short", [1, 300, 20_000])
+def test_a_write_that_runs_out_of_room_is_reported(tmp_path, suffix, short):
+    resource = pytest.importorskip("resource")
+    path, image = tmp_path / f"big{suffix}", np.random.default_rng(0).random((99, 99))
+    io.write_image(path, image, io.Geometry.of((99, 99)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=f"big{suffix} could not be written"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size - short, limits[1]))
+        try:
+            io.write_image(path, image, io.Geometry.of((99, 99)))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_real_cohorts(data):

@@ -1,8 +1,8 @@
-"""Image files in and out, through `mermaid.fileio`. Arrays keep mermaid's axis order, (z, y, x)."""
+"""Image files in and out. Arrays keep mermaid's axis order, (z, y, x)."""
 
 from .cohort import Cohort
 from .finding import find_images
-from .reading import read_covariance, read_image, read_images, read_map, read_vectors
+from .reading import read_covariance, read_image, read_images, read_labels, read_map, read_mask, read_vectors
 from .scan import Geometry, Placement, Scan
 from .writing import write_covariance, write_image, write_map, write_vectors
 
@@ -15,7 +15,9 @@ __all__ = [
     "read_covariance",
     "read_image",
     "read_images",
+    "read_labels",
     "read_map",
+    "read_mask",
     "read_vectors",
     "write_covariance",
     "write_image",

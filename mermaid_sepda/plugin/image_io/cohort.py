@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...geometry.grid import MIN_SIDE
-from .finding import find_images
+from .finding import Search, Source
 from .reading import read_images
 from .scan import Alignment, Geometry, Placement, Scan
 
@@ -21,6 +20,7 @@ Align: TypeAlias = Literal["auto", "world", "centre", "rigid", "affine"]
 
 KEPT_BYTES = 2**29  # files up to this much in all are read only once
 SAME_CONTRAST = 1.5  # within this factor, differences in gain are left to the estimators, which model them
+CLEARLY = 0.05  # the gain in correlation for which pictures are scaled, since that hides any real difference in size
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,13 @@ class Levels:
 
 @dataclass(frozen=True)
 class _Member:
-    path: Path
+    path: Source
     frame: int
     name: str
     geometry: Geometry
     levels: Levels
     checksum: int
+    partial: bool
 
 
 class Cohort:
@@ -65,8 +66,11 @@ class Cohort:
 
     Every file is checked at once, so a bad one is found before any work starts, and read again when it is needed.
     Images are placed by their headers' world coordinates, or by their centres. Crops of different sizes often all claim
-    the same origin; "auto" then takes whichever of the two makes them agree better. "rigid" and "affine" go on
-    from the centres to fit such a motion to the reference.
+    the same origin, and plain pictures claim none; "auto" then takes what makes them agree best. "rigid" and "affine"
+    go on from the centres to fit such a motion to the reference.
+
+    With a `suffix`, only files whose names end in it are taken, as "T1w" in a BIDS dataset. `passed_over` gives the
+    reason for each file or folder that was left out, and `notes` what there is to know of each member's file.
     """
 
     def __init__(
@@ -75,16 +79,24 @@ class Cohort:
         reference: Scan | None = None,
         align: Align = "auto",
         progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
+        suffix: str | None = None,
     ) -> None:
+        search = Search(suffix)
+        sources = search.images(search.named(paths))
+        self.passed_over = search.passed_over
+        self.notes: dict[str, tuple[str, ...]] = {}
         self._members: list[_Member] = []
-        self._kept: dict[Path, list[Scan]] = {}
+        self._kept: dict[Source, list[Scan]] = {}
         self._read_again = lru_cache(1)(read_images)  # the frames of a 4D file follow one another
         room = KEPT_BYTES
-        for path in progress(find_images(paths), "Reading"):
+        for path in progress(sources, "Reading"):
             scans = read_images(path)
             for i, scan in enumerate(scans):
                 checksum = zlib.crc32(np.ascontiguousarray(scan.data).data)
-                self._members.append(_Member(path, i, scan.name, scan.geometry, Levels.of(scan), checksum))
+                partial = scan.measured is not None
+                self._members.append(_Member(path, i, scan.name, scan.geometry, Levels.of(scan), checksum, partial))
+            if scans[0].notes:
+                self.notes[str(path)] = scans[0].notes
             room -= len(scans) * scans[0].data.nbytes
             if room > 0:
                 self._kept[path] = scans
@@ -93,8 +105,8 @@ class Cohort:
         self.reference = reference or self.scan(self._typical())
         self.geometry = self.reference.geometry
         self._levels = Levels.of(self.reference)
-        self.align = self._better_alignment() if align == "auto" else align
-        start: Alignment = "world" if self.align == "world" else "centre"
+        self.align: Alignment | Literal["rigid", "affine"] = self._best_alignment() if align == "auto" else align
+        start: Alignment = "centre" if self.align in ("rigid", "affine") else self.align
         placed: dict[Geometry, Placement] = {}
         for member in self._members:
             if member.geometry not in placed:
@@ -137,12 +149,13 @@ class Cohort:
 
     def coverage(self) -> NDArray[np.bool_]:
         """The voxels that every member has data for."""
-        covered = np.ones(self.geometry.shape, bool)
-        for placement, name in zip(self.placements, self.names, strict=True):
-            if not placement.identical:
-                covered &= placement.covered()
+        own = self.reference.measured
+        covered = np.ones(self.geometry.shape, bool) if own is None else own.copy()
+        for index, (placement, member) in enumerate(zip(self.placements, self._members, strict=True)):
+            if member.partial or not placement.identical:
+                covered &= placement.covered(self.scan(index).measured if member.partial else None)
             if not covered.any():
-                raise InputError(f"{name} has no voxel in common with all of the images before it.")
+                raise InputError(f"{member.name} has no voxel in common with all of the images before it.")
         return covered
 
     def _typical(self) -> int:
@@ -150,23 +163,45 @@ class Cohort:
         sizes = np.log([[np.prod(m.geometry.shape), np.prod(m.geometry.spacing)] for m in self._members])
         return int(abs(sizes - np.median(sizes, 0)).sum(1).round(6).argmin())
 
-    def _better_alignment(self) -> Alignment:
+    def _best_alignment(self) -> Alignment:
         common = self.geometry
+        pictures = [i for i, member in enumerate(self._members) if not (member.geometry.placed and common.placed)]
         crops = [i for i, member in enumerate(self._members) if member.geometry.shape != common.shape]
-        for own in (self._members[i].geometry for i in crops):
-            same_axes = own.basis.shape == common.basis.shape and np.allclose(own.basis, common.basis, atol=1e-4)
-            same_corner = abs(common.to_index(own.origin)).max() < 1.5  # writers count from 0 or from 1
-            if not (own.placed and common.placed and same_axes and same_corner):
-                return "world"
+        choices: list[Alignment] = ["world", "centre"]
+        if pictures := [i for i in pictures if not _same_grid(self._members[i].geometry, common)]:
+            crops, choices = pictures, ["centre", "corner"]
+            if all(_same_proportions(self._members[i].geometry, common) for i in pictures):
+                choices.append("frame")
+        elif not all(_same_corner(self._members[i].geometry, common) for i in crops):
+            return "world"
 
         def agreement(align: Alignment) -> float:
-            total = 0.0
+            correlations = [0.0]
             for index in crops[:: len(crops) // 16 + 1]:
                 scan = self.scan(index)
                 placement = Placement.between(scan.geometry, common, scan.name, align)
                 inside = placement.covered()
                 with np.errstate(invalid="ignore"):
-                    total += np.corrcoef(placement.image(scan.data)[inside], self.reference.data[inside])[0, 1]
-            return total
+                    correlations.append(
+                        np.corrcoef(placement.image(scan.data)[inside], self.reference.data[inside])[0, 1]
+                    )
+            mean = float(np.nan_to_num(correlations).sum()) / max(1, len(correlations) - 1)
+            return abs(mean) - CLEARLY * (align == "frame") if pictures else mean  # stains may differ in sign
 
-        return "centre" if agreement("centre") > agreement("world") else "world"
+        return max(choices, key=agreement)
+
+
+def _same_grid(own: Geometry, common: Geometry) -> bool:
+    return own.shape == common.shape and (own.unit != common.unit or np.allclose(own.spacing, common.spacing, atol=0))
+
+
+def _same_proportions(own: Geometry, common: Geometry) -> bool:
+    """Whether one picture may be the other at another resolution, which their files do not declare."""
+    if own.unit == common.unit == "mm" or len(own.shape) != len(common.shape):
+        return False
+    return bool(np.ptp(np.log(np.divide(own.shape, common.shape))) < 0.03)
+
+
+def _same_corner(own: Geometry, common: Geometry) -> bool:
+    same_axes = own.basis.shape == common.basis.shape and np.allclose(own.basis, common.basis, atol=1e-4)
+    return same_axes and bool(abs(common.to_index(own.origin)).max() < 1.5)  # writers count from 0 or from 1

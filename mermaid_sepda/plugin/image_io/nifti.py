@@ -1,93 +1,140 @@
-"""Reads NIfTI and Analyze files: the header as ITK takes it, and the voxels with nibabel.
+"""NIfTI files in and out, with nibabel.
 
-ITK fills a truncated file with whatever is at hand, turns NaN into zero, and does not know NIfTI-2.
+ITK prefers a stale qform, fills a truncated file with whatever is at hand, turns NaN into zero, refuses any shear, does
+not know NIfTI-2, and does not report a full disk.
 """
 
-import glob
-import tempfile
+import contextlib
+import logging
+import math
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel.analyze import AnalyzeHeader
-from nibabel.nifti1 import Nifti1Header, Nifti1Image, data_type_codes
+from nibabel.nifti1 import Nifti1Header, data_type_codes
 from nibabel.nifti2 import Nifti2Header
 from nibabel.openers import ImageOpener
+from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling, array_from_file
 from numpy.lib.recfunctions import structured_to_unstructured
-from numpy.typing import NDArray
 
 from ...errors import InputError
-from ..quiet import quiet
-from .finding import suffix_of
-from .header import Header, check_size, checked, read_header
+from .formats import PAIR_DATA, PAIR_HEADERS, beside, suffix_of
+from .scan import Floats, Geometry
+from .stored import DEFLATE, FROM_RAS, Stored, check_claim, check_size, from_affine, geometry_of
 
-VECTOR_INTENTS = (1005, 1006, 1007)
+VECTOR_INTENTS = (1006, 1007)
 RAS_DISPLACEMENTS = 1006  # vectors that point along NIfTI's axes rather than ITK's
+UNITS = {1: 1e3, 3: 1e-3}  # metres and microns. Writers set millimetres whether they know the unit or not.
+DIFFERENT = 0.1  # voxels between the two transforms, at a corner of the image
+FORMS_DIFFER = "its sform and qform differ; the sform was used, as in nibabel, SPM and FSL"
+SFORM_UNUSABLE = "its sform is singular, so the qform was used"
 
 
-def read_nifti(path: Path) -> tuple[NDArray[np.float32], Header]:
-    """The values, `[components, t, z, y, x]` less the axes that the file lacks."""
-    paired = suffix_of(path) == ".hdr"
+@dataclass(frozen=True)
+class _Header:
+    fields: Any
+    sides: tuple[int, ...]  # x, y, z, t, components, and any further axes
+    geometry: Geometry
+    notes: tuple[str, ...]
+
+
+def has_nifti_header(path: Path) -> bool:
     with ImageOpener(str(path)) as file:
-        stored = _stored_header(file.read(Nifti2Header.sizeof_hdr), paired)
-        check_size(path, stored.get_data_shape())
-        if stored.get_data_dtype().kind == "c":
-            raise InputError(f"{path} holds complex numbers. Save their magnitude.")
-        older, intent = _as_nifti1(stored), int(stored["intent_code"])
-        header = checked(_as_itk_takes(older.binaryblock, ".nii" if older["magic"] == b"n+1" else ".hdr"), path)
-        if len(header.sides) > 4 or (intent in VECTOR_INTENTS and header.components == 1):
+        return _kind(file.read(Nifti2Header.sizeof_hdr)) is not None
+
+
+def read_nifti(path: Path) -> Stored:
+    with ImageOpener(str(path)) as file:
+        block = file.read(Nifti2Header.sizeof_hdr)
+        if (kind := _kind(block)) is None:
+            raise ValueError("it has no NIfTI header")
+        header = _parsed(kind, block[: kind.sizeof_hdr])
+        fields, intent = header.fields, int(header.fields["intent_code"])
+        check_size(path, fields.get_data_shape())
+        if math.prod(header.sides[5 if intent in VECTOR_INTENTS else 4 :]) > 1:
             raise InputError(f"{path} has axes that are neither an image's, a time series' nor a vector field's.")
-        if paired:
-            with ImageOpener(str(_data_file(path))) as beside:
-                values = _values(stored, beside, 0)
+        if suffix_of(path) in PAIR_HEADERS:
+            data = data_file(path)
+            with ImageOpener(str(data)) as opened:
+                values = _values(header, data, opened, 0)
         else:
-            values = _values(stored, file, stored.single_vox_offset)
-    values = values.reshape(header.components, *header.sides[::-1])
+            values = _values(header, path, file, fields.single_vox_offset)
+    if colour := bool(values.dtype.names):
+        values = np.moveaxis(structured_to_unstructured(values), -1, 0)
+    else:
+        values = apply_read_scaling(values, *fields.get_slope_inter())
+    values = values.reshape(-1, header.sides[3], *header.geometry.size).swapaxes(0, 1)
     if intent == RAS_DISPLACEMENTS:
-        values[:2] *= -1
-    return values, header
+        values = values.astype(np.float32)
+        values[:, :2] *= -1
+    return Stored(values, header.geometry, "colour" if colour else "vector", notes=header.notes)
 
 
-def _stored_header(block: bytes, paired: bool) -> Any:
-    kind: Any = Nifti2Header if Nifti2Header.may_contain_header(block) else Nifti1Header
-    if not (kind.may_contain_header(block) or (paired and AnalyzeHeader.may_contain_header(block))):
-        raise ValueError("it has no NIfTI header")
-    stored = kind(block[: kind.sizeof_hdr], check=False)
-    if int(stored["datatype"]) not in data_type_codes:
-        raise ValueError("its data type is unknown")
-    return stored
+def data_file(header: Path) -> Path:
+    if (data := beside(header, PAIR_DATA)) is None:
+        raise InputError(f"{header} cannot be read: the .img file with its voxels is missing.")
+    return data
 
 
-def _values(stored: Any, file: Any, least_offset: int) -> NDArray[np.float32]:
-    shape, dtype = tuple(n or 1 for n in stored.get_data_shape()), stored.get_data_dtype()
-    data = array_from_file(shape, dtype, file, max(stored.get_data_offset(), least_offset), mmap=False).T
-    if dtype.names:
-        data = np.moveaxis(structured_to_unstructured(data), -1, 0)
-    elif stored["magic"].item().startswith(b"n"):  # Analyze has no scale
-        data = apply_read_scaling(data, *stored.get_slope_inter())
-    return np.ascontiguousarray(data, np.float32)
+def _kind(block: bytes) -> Any:
+    return next((kind for kind in (Nifti1Header, Nifti2Header) if kind.may_contain_header(block)), None)
+
+
+def _values(header: _Header, path: Path, file: Any, least_offset: int) -> Any:
+    dtype, offset = header.fields.get_data_dtype(), max(header.fields.get_data_offset(), least_offset)
+    packing = DEFLATE if path.suffix.lower() == ".gz" else 1
+    check_claim(path, math.prod(header.sides) * dtype.itemsize, path.stat().st_size, packing)
+    return array_from_file(header.sides, dtype, file, offset, mmap=False).T
 
 
 @lru_cache(16)
-def _as_itk_takes(block: bytes, suffix: str) -> Header | None:
-    """ITK has its own rules for the two transforms in a header. The files of a cohort often share theirs."""
-    with quiet(), tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "header" + suffix)
-        file.write_bytes(block + bytes(4))  # no extensions
-        return read_header(str(file))
+def _parsed(kind: Any, block: bytes) -> _Header:
+    """The files of a cohort often share their header, and then one `Geometry` and what it has worked out."""
+    fields = kind(block, check=False)
+    if int(fields["datatype"]) not in data_type_codes:
+        raise ValueError("its data type is unknown")
+    fields.check_fix(logging.Logger(__name__, logging.CRITICAL + 1), error_level=logging.CRITICAL)
+    given = tuple(int(n) or 1 for n in fields.get_data_shape())
+    sides = given + (1,) * (5 - len(given))
+    flat = len(given) < 3 or (sides[2] == 1 and sides[4] == 2)
+    space, scale = sides[: 3 - flat], UNITS.get(int(fields["xyzt_units"]) & 7)
+    affine, notes = _best_affine(fields, space)
+    if affine is None:  # the standard's "method 1", which ITK takes to be in its own axes
+        steps = np.diag(fields["pixdim"][1 : len(space) + 1]).astype(float) * (scale or 1)
+        return _Header(fields, sides, geometry_of(space, np.zeros(len(space)), steps, bool(scale)), notes)
+    return _Header(fields, sides, from_affine(space, affine * (scale or 1), bool(scale)), notes)
 
 
-def _as_nifti1(stored: Any) -> Any:
-    if not isinstance(stored, Nifti2Header):
-        return stored
-    older: Any = Nifti1Image(np.broadcast_to(np.float32(0), stored.get_data_shape()), stored.get_best_affine()).header
-    older.set_xyzt_units(*stored.get_xyzt_units())
-    older.set_intent(*stored.get_intent())
-    return older
+def _best_affine(fields: Any, sides: tuple[int, ...]) -> tuple[Floats | None, tuple[str, ...]]:
+    sform, qform = fields.get_sform(coded=True)[0], None
+    if sform is None:
+        return fields.get_qform(coded=True)[0], ()
+    with contextlib.suppress(ValueError, HeaderDataError):  # it is not needed
+        qform = fields.get_qform(coded=True)[0]
+    if qform is None:
+        return sform, ()
+    axes = [axis for axis, n in enumerate(sides) if n > 1]
+    if not np.isfinite(sform).all() or np.linalg.matrix_rank(sform[:3, axes]) < len(axes):
+        return qform, (SFORM_UNUSABLE,)
+    reach = abs(sform - qform)[:3, [*range(len(sides)), 3]] @ [*(n - 1 for n in sides), 1]
+    voxel = np.linalg.norm(sform[:3, axes], axis=0).min(initial=np.inf)
+    return sform, (FORMS_DIFFER,) * bool(reach.max() > DIFFERENT * voxel)
 
 
-def _data_file(path: Path) -> Path:
-    """The .img beside a .hdr, whatever the case of its suffix."""
-    return next(path.parent.glob(glob.escape(path.stem) + ".[iI][mM][gG]"), path.with_suffix(".img"))
+@lru_cache(16)
+def nifti_header(geometry: Geometry, components: int, dtype: str) -> bytes:
+    """All that precedes the voxels, laid out as ITK lays out an image or a vector field."""
+    dim, affine, header = len(geometry.size), np.eye(4), Nifti1Header()
+    affine[:3, :dim], affine[:3, 3] = FROM_RAS[:, None] * geometry.steps[:, ::-1], FROM_RAS * geometry.origin
+    fields: Any = header
+    fields.set_data_dtype(dtype)
+    fields.set_data_shape(geometry.size[::-1] + ((1,) * (4 - dim) + (components,) if components > 1 else ()))
+    fields.set_intent("vector" if components > 1 else "none")
+    fields.set_xyzt_units("mm" if geometry.unit == "mm" else "unknown")
+    fields.set_qform(affine, "scanner")
+    fields.set_sform(affine, "scanner")
+    fields.set_data_offset(header.single_vox_offset)
+    return header.binaryblock + bytes(4)  # no extensions

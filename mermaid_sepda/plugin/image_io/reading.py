@@ -1,54 +1,79 @@
-"""Read images and fields. Every fault in a file becomes an `InputError` that names it."""
+"""Read images, labels and fields. Every fault in a file becomes an `InputError` that names it."""
 
-import re
-import warnings
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from ..quiet import quiet
-from .finding import NIFTI, PICTURES, dicom_series, suffix_of
-from .header import Header, checked, geometry_of, read_header
-from .nifti import read_nifti
+from .opening import opened
+from .rectifying import rectified
 from .scan import Floats, Geometry, Placement, Scan
-from .screening import screened
+from .stored import Stored
 from .writing import covariance_files
 
 LUMINANCE = np.array([0.2125, 0.7154, 0.0721], np.float32)  # ITK's own weights
 
 
-def read_images(path: str | PathLike[str]) -> list[Scan]:
-    """The image in a file or DICOM folder, or each frame of a 4D file. Colour becomes grey; X,Y,1 is 2D."""
-    values, geometry, colour = _read(Path(path))
-    if colour:
-        values = np.tensordot(LUMINANCE, values[:3], 1)[None]
-    if len(values) > 1:
-        raise InputError(f"{path} has {len(values)} values in each voxel, where an image has one.")
-    if len(geometry.shape) < 2:
-        raise InputError(f"{path} is not a 2D or 3D image: it has {' x '.join(map(str, geometry.size[::-1]))} voxels.")
-    frames = values.reshape(-1, *geometry.shape)
-    return [Scan(frame, geometry, f"{path}[{i}]" if len(frames) > 1 else str(path)) for i, frame in enumerate(frames)]
+def read_images(path: str | PathLike[str], nan: bool = False) -> list[Scan]:
+    """The image in a file or DICOM folder, or each frame of a 4D file. Colour becomes grey; X,Y,1 is 2D.
+
+    NaN voxels are an error, unless `nan` is set: then they are returned as they are.
+    """
+    scans = _scans(_grey(opened(path), path), path, discrete=False)
+    for scan in scans:
+        if np.isinf(scan.data).any() if nan else not np.isfinite(scan.data).all():
+            raise InputError(f"{path} contains {'' if nan else 'NaN or '}infinite values.")
+    return scans
 
 
-def read_image(path: str | PathLike[str]) -> Scan:
+def read_image(path: str | PathLike[str], nan: bool = False) -> Scan:
     """As `read_images`, for a file that must hold one image."""
-    scans = read_images(path)
-    if len(scans) > 1:
-        raise InputError(f"{path} holds {len(scans)} images, where one is needed.")
-    return scans[0]
+    return _only(read_images(path, nan), path)
+
+
+def read_labels(path: str | PathLike[str]) -> Scan:
+    """A label image, whose `data` are its exact numbers as int32 or int64. A palette's indices are its labels."""
+    stored = opened(path)
+    values = stored.values
+    if stored.components == "colour" and (values[:, :3] == values[:, :1]).all():
+        values = values[:, :1]
+    if values.shape[1] > 1 and stored.components != "list":
+        raise InputError(
+            f"{path} is not a label image: it has colours or channels. Save it as grey, or with a palette."
+        )
+    if values.dtype.kind == "f":
+        whole = values.round()  # a scale factor in the header leaves whole numbers slightly off
+        if not (abs(values - whole) <= 1e-3).all():
+            raise InputError(f"{path} is not a label image: its values must be whole numbers.")
+        values = whole
+    largest = max(int(values.max()), -int(values.min()))
+    if largest >= 2 ** (bits := 53 if values.dtype.kind == "f" else 63):
+        raise InputError(f"{path} is not a label image: its values must be below 2^{bits}.")
+    stored = replace(stored, values=values.astype(np.int32 if largest < 2**31 else np.int64))
+    return _only(_scans(stored, path, discrete=True), path)
+
+
+def read_mask(path: str | PathLike[str]) -> Scan:
+    """Whose `data` are true where the image is neither 0 nor NaN."""
+    stored = _grey(opened(path), path)
+    return _only(_scans(replace(stored, values=abs(stored.values) > 0), path, discrete=True), path)
 
 
 def read_vectors(path: str | PathLike[str], geometry: Geometry) -> NDArray[np.float32]:
     """A vector field that lies on `geometry`, as `[d, ...]` along the array axes. The inverse of `write_vectors`."""
-    values, own, colour = _read(Path(path))
-    if colour or not len(own.shape) <= len(values) <= 3 or values[0].size != np.prod(own.size):
+    stored = rectified(opened(path), path, discrete=False)[0]
+    own, (frames, components) = stored.geometry, stored.values.shape[:2]
+    if stored.components in ("colour", "channels") or frames > 1 or not len(own.shape) <= components <= 3:
         raise InputError(f"{path} is not a vector field: it needs {len(own.size)} values in each voxel.")
+    if not np.isfinite(stored.values).all():
+        raise InputError(f"{path} contains NaN or infinite values.")
     _require_grid(own, geometry, path)
-    return np.tensordot(geometry.directions[: len(values)].T.astype(np.float32), values.reshape(-1, *own.shape), 1)
+    along = np.linalg.pinv(geometry.directions)[:, :components].astype(np.float32)
+    return np.tensordot(along, stored.values.reshape(-1, *own.shape).astype(np.float32), 1)
 
 
 def read_map(path: str | PathLike[str], geometry: Geometry) -> Floats:
@@ -64,7 +89,8 @@ def read_covariance(path: str | PathLike[str], geometry: Geometry) -> Floats:
         scan = read_image(file)
         _require_grid(scan.geometry, geometry, file)
         world[..., i, j] = world[..., j, i] = scan.data
-    return geometry.directions.T @ world @ geometry.directions
+    along = np.linalg.pinv(geometry.directions)
+    return np.asarray(along @ world @ along.T)
 
 
 def _require_grid(own: Geometry, geometry: Geometry, path: object) -> None:
@@ -72,60 +98,31 @@ def _require_grid(own: Geometry, geometry: Geometry, path: object) -> None:
         raise InputError(f"{path} is not on the grid of the image that it goes with.")
 
 
-def _read(path: Path) -> tuple[NDArray[np.float32], Geometry, bool]:
-    """The values `[components, *size]` with time, if any, as the first axis of size; and whether they are colours."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if path.is_file() and not path.stat().st_size:
-        raise InputError(f"{path} is empty.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            values, header = (read_nifti if suffix_of(path) in NIFTI and path.is_file() else _read_in_mermaid)(path)
-    except (InputError, ImportError, MemoryError):
-        raise
-    except Exception as error:  # ITK, nibabel, Pillow and zlib each have their own
-        raise InputError(f"{path} cannot be read: {_cause(error)}") from error
-    if not np.isfinite(values).all():
-        raise InputError(f"{path} contains NaN or infinite values.")
-    _check_geometry(header.geometry, path)
-    return values, header.geometry, header.colour
+def _grey(stored: Stored, path: object) -> Stored:
+    values: NDArray[Any] = stored.values
+    count, notes = values.shape[1], stored.notes
+    if stored.palette is not None:
+        values = (stored.palette.astype(np.float32) @ LUMINANCE).take(values, mode="clip")
+    elif count > 2 and stored.components == "colour":
+        values = np.tensordot(LUMINANCE, values[:, :3].astype(np.float32), (0, 1))[:, None]
+    elif count > 1 and stored.components == "channels":
+        values, notes = values.mean(1, np.float32, keepdims=True), (*notes, f"its {count} channels were averaged")
+    elif count > 1 and stored.components != "list":
+        raise InputError(f"{path} has {count} values in each voxel, where an image has one.")
+    return replace(stored, values=np.ascontiguousarray(values, np.float32), notes=notes)
 
 
-def _read_in_mermaid(path: Path) -> tuple[NDArray[np.float32], Header]:
-    with quiet(), screened(path) as readable:
-        from mermaid.fileio import ImageIO
-
-        first = _one_series(path)[0] if path.is_dir() else str(readable)
-        header, reader = checked(read_header(first, placed=suffix_of(path) not in PICTURES), path), ImageIO()
-        reader.turn_nan_to_zero_conversion_off()
-        values, found, *_ = reader.read(str(readable), normalize_spacing=False, silent_mode=True)
-    if path.is_dir():  # one slice does not say how far the next one is
-        steps = tuple(map(tuple, (found["space directions"] * found["spacing"]).T))
-        header = replace(header, geometry=geometry_of(found["sizes"][::-1], tuple(found["space origin"]), steps))
-    return values if found["is_vector_image"] else values[None], header
+def _scans(stored: Stored, path: object, discrete: bool) -> list[Scan]:
+    even, measured = rectified(stored, path, discrete)
+    frames = even.values.reshape(-1, *even.geometry.shape)
+    names = [f"{path}[{i}]" for i in range(len(frames))] if len(frames) > 1 else [str(path)]
+    return [
+        Scan(np.ascontiguousarray(frame), even.geometry, name, measured, even is not stored, even.notes)
+        for frame, name in zip(frames, names, strict=True)
+    ]
 
 
-def _one_series(folder: Path) -> list[str]:
-    series = dicom_series(folder)
-    if len(series) != 1:
-        raise InputError(f"{folder} is a folder with {len(series)} DICOM series, where one image is needed.")
-    return series[0]
-
-
-def _check_geometry(geometry: Geometry, path: Path) -> None:
-    if not (np.isfinite(geometry.steps).all() and np.isfinite(geometry.origin).all() and geometry.spacing.all()):
-        raise InputError(f"{path} has a header whose spacing or origin is zero or not a number.")
-    if (abs(geometry.directions.T @ geometry.directions - np.eye(len(geometry.shape))) > 1e-2).any():
-        raise InputError(f"{path} has a sheared grid. Resample it to a rectangular one.")
-
-
-def _cause(error: Exception) -> str:
-    text = str(error).strip()
-    if "orthonormal" in text:
-        return "its grid is sheared. Resample it to a rectangular one."
-    if "not wrapped" in text:
-        return "it has more values in each voxel than an image or a vector field."
-    if "MetaImageIO" in text:  # its own reason is that of the last system call, whatever that was
-        return "its data are missing or cut short."
-    detail = re.sub(r"^(\[nrrd\] \w+|.*\(0x\w+\)):", "", text.splitlines()[-1] if text else type(error).__name__)
-    return f"it is cut short, damaged or not accessible ({detail.strip(' -.')})."
+def _only(scans: list[Scan], path: object) -> Scan:
+    if len(scans) > 1:
+        raise InputError(f"{path} holds {len(scans)} images, as frames that repeat its positions, where one is needed.")
+    return scans[0]

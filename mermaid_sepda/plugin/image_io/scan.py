@@ -14,7 +14,8 @@ from ...geometry.grid import Grid
 from ...geometry.spline import Spline
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
-Alignment: TypeAlias = Literal["world", "centre"]
+Alignment: TypeAlias = Literal["world", "centre", "corner", "frame"]
+"""The last two are for plain pictures: pixel for pixel from the first one, or scaled so that the frames coincide."""
 
 SAME_VOXEL = 1e-3  # NIfTI headers are float32, so equal grids differ by this many voxels or fewer
 LEAST_OVERLAP = 0.25  # of the smaller image
@@ -29,6 +30,7 @@ class Geometry:
     origin: Floats  # [3], the centre of the first voxel
     steps: Floats  # [3, len(size)], the step along each array axis
     placed: bool = True  # False for a plain picture, which says nothing of where it stands
+    declared: bool = False  # True if the file states that its lengths are physical ones
 
     @classmethod
     def of(cls, shape: tuple[int, ...], spacing: Any = 1.0) -> Self:
@@ -63,9 +65,9 @@ class Geometry:
 
     @property
     def unit(self) -> str:
-        """ITK takes lengths as millimetres. A header with nothing but defaults supports no more than pixels."""
-        default = Geometry.of(self.size)
-        return "px" if np.allclose(self.steps, default.steps) and not self.origin.any() else "mm"
+        """Headers give lengths in millimetres. One with nothing but defaults supports no more than pixels."""
+        default = np.allclose(self.steps, Geometry.of(self.size).steps) and not self.origin.any()
+        return "px" if default and not self.declared else "mm"
 
     def to_world(self, index: Floats) -> Floats:
         """Points `[..., d]` in voxels as points `[..., 3]` in the world."""
@@ -78,9 +80,12 @@ class Geometry:
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    data: NDArray[np.float32]
+    data: NDArray[Any]  # float32, unless they are labels or a mask
     geometry: Geometry
     name: str
+    measured: NDArray[np.bool_] | None = None  # False where a resampled file has no data; None if it has them all
+    resampled: bool = False  # whether the voxels are other than the file's own
+    notes: tuple[str, ...] = ()  # what the user should know of how the file was taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,18 +103,12 @@ class Placement:
         dim = len(common.shape)
         if len(own.shape) != dim:
             raise InputError(f"{name} is {len(own.shape)}D, but the image that it is compared with is {dim}D.")
-        matrix: Floats = np.eye(dim)
-        offset: Floats = np.zeros(dim)
         if own.placed and common.placed:
             if np.linalg.svd(own.directions.T @ common.directions, compute_uv=False).min() < MOST_TILT:
                 raise InputError(f"{name} is a slice in another plane than the image that it is compared with.")
             matrix, offset = np.linalg.pinv(own.basis) @ common.basis, own.to_index(common.origin)
-        elif own.shape != common.shape and align == "world":
-            sizes = [" x ".join(map(str, shape[::-1])) for shape in (own.shape, common.shape)]
-            raise InputError(
-                f"{name} has {sizes[0]} pixels where {sizes[1]} are expected, and plain pictures do not say where "
-                "they stand. Crop them alike, or use --align centre."
-            )
+        else:
+            matrix, offset = _pictures(own, common, name, align)
         if _whole(matrix * max(common.shape), max(common.shape)):
             matrix = matrix.round()
         if align == "centre":
@@ -146,13 +145,23 @@ class Placement:
             shares.append((abs(move(cells) + 0.5 - np.divide(outer.shape, 2)) <= np.divide(outer.shape, 2)).all(-1))
         return float(np.mean(shares, tuple(range(1, len(self.matrix) + 1))).max())
 
-    def covered(self) -> NDArray[np.bool_]:
-        """The voxels of the common grid that the image has data for."""
-        return self.labels(np.ones(self.own.shape, bool))
+    @property
+    def linear(self) -> Floats:
+        """`[d, d]`: what becomes of a small physical vector, along the common grid's axes, in the image's own world."""
+        return np.linalg.pinv(self.common.directions) @ self.own.basis @ self.matrix / self.common.spacing
+
+    def covered(self, measured: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
+        """The voxels of the common grid that the image has data for, given its `Scan.measured`."""
+        return self.labels(np.ones(self.own.shape, bool) if measured is None else measured)
 
     def labels(self, data: NDArray[Any]) -> NDArray[Any]:
         """The nearest voxel's value on the common grid, and 0 beyond the image."""
-        return data if self.identical else self._nearest(data, "grid-constant")
+        if self.identical:
+            return data
+        if data.dtype.kind in "iu" and data.dtype.itemsize == 8:  # SciPy would round them to float64
+            index = self.labels(np.arange(1, data.size + 1, dtype=np.int32).reshape(data.shape))
+            return np.where(index, data.take(index - 1), 0)
+        return self._nearest(data, "grid-constant")
 
     def image(self, data: NDArray[np.float32]) -> NDArray[np.float32]:
         """Intensities on the common grid; beyond the image its border goes on. Flips and crops are exact."""
@@ -170,6 +179,20 @@ class Placement:
     def _nearest(self, data: NDArray[Any], mode: str) -> NDArray[Any]:
         moved = ndimage.affine_transform(data, self.matrix, self.offset, self.common.shape, order=0, mode=mode)
         return np.asarray(moved)
+
+
+def _pictures(own: Geometry, common: Geometry, name: str, align: Alignment) -> tuple[Floats, Floats]:
+    """The matrix and offset that bring two outer corners together, at the scale that the files declare, if both do."""
+    scale = common.spacing / own.spacing if own.unit == common.unit == "mm" else np.ones(len(own.shape))
+    if align == "frame":
+        scale = np.full(len(scale), np.divide(own.shape, common.shape).mean())
+    if align == "world" and (abs(scale * common.shape - own.shape) > 0.99 * np.maximum(scale, 1)).any():
+        sizes = [" x ".join(f"{n:.0f}" for n in shape[::-1]) for shape in (own.shape, scale * common.shape)]
+        raise InputError(
+            f"{name} has {sizes[0]} pixels where {sizes[1]} are expected, and plain pictures do not say where "
+            "they stand."
+        )
+    return np.diag(scale), (scale - 1) / 2
 
 
 def _whole(values: Floats, multiple: int = 1) -> bool:

@@ -1,6 +1,9 @@
 """Write images and fields with a given geometry, in the conventions of ITK and ANTs."""
 
+import math
 import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,19 +12,25 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ...errors import InputError
-from ..quiet import quiet
-from .finding import suffix_of
+from .formats import NIFTI, suffix_of
+from .itk_files import write_with_itk
 from .scan import Geometry, Placement
 
 FORMATS = (".nii.gz", ".nii", ".nrrd", ".mha")
-NIFTI_HEADER_BYTES = 352
 CHUNK_BYTES = 2**22
 
 
 def write_image(path: str | PathLike[str], image: ArrayLike, geometry: Geometry, labels: bool = False) -> None:
-    """As float32, or as int32 for `labels`."""
-    values = _checked(image, geometry.shape, path).reshape(geometry.size)
-    _write(Path(path), values.round() if labels else values, geometry, "int32" if labels else "float32")
+    """As float32. `labels` are written exactly: as int32, or in a wider type if they need one."""
+    values = _checked(image, geometry.shape, path, None if labels else np.float32).reshape(geometry.size)
+    if labels:
+        values = values.round() if values.dtype.kind == "f" else values
+        low, high = int(values.min()), int(values.max())
+        kinds = (np.iinfo(kind) for kind in ("int32", "uint32", "uint64", "int64"))
+        if (kind := next((kind for kind in kinds if kind.min <= low and high <= kind.max), None)) is None:
+            raise InputError(f"{path} needs labels that fit in 64 bits.")
+        values = values.astype(kind.dtype)
+    _write(Path(path), values, geometry)
 
 
 def write_vectors(path: str | PathLike[str], field: ArrayLike, geometry: Geometry) -> None:
@@ -60,8 +69,8 @@ def covariance_files(path: Path, geometry: Geometry) -> dict[tuple[int, int], Pa
     return {(i, j): path.with_name(f"{stem}_{'xyz'[i]}{'xyz'[j]}{suffix}") for i in axes for j in axes if i <= j}
 
 
-def _checked(values: ArrayLike, shape: tuple[int, ...], path: object) -> NDArray[np.float32]:
-    array = np.asarray(values, np.float32)
+def _checked(values: ArrayLike, shape: tuple[int, ...], path: object, dtype: Any = np.float32) -> NDArray[Any]:
+    array = np.asarray(values, dtype)
     if array.shape != shape or not np.isfinite(array).all():
         raise InputError(f"{path} needs finite values of shape {shape}; these have shape {array.shape}.")
     return array
@@ -75,50 +84,36 @@ def holds_fields(suffix: str, geometry: Geometry) -> bool:
 def _write_world(path: Path, field: NDArray[Any], geometry: Geometry) -> None:
     if not holds_fields(suffix_of(path), geometry):
         raise InputError(f"{path}: NIfTI cannot hold a vector field on a volume of one slice. Use .nrrd or .mha.")
-    _write(path, field[: len(geometry.size)].reshape(-1, *geometry.size), geometry, "float32")
+    _write(path, field[: len(geometry.size)].reshape(-1, *geometry.size).astype(np.float32, copy=False), geometry)
 
 
-def _write(path: Path, values: NDArray[Any], geometry: Geometry, dtype: str) -> None:
+def _write(path: Path, values: NDArray[Any], geometry: Geometry) -> None:
     if not path.name.endswith(FORMATS):
         raise InputError(f"{path} must end in one of {', '.join(FORMATS)}, which keep an image's geometry.")
-    dim = len(geometry.size)
-    steps = geometry.steps[:dim, ::-1]
-    spacing = np.linalg.norm(steps, axis=0)
-    header = {
-        "dimension": dim,
-        "sizes": geometry.size,
-        "spacing": spacing if values.ndim > dim else spacing[::-1],  # mermaid reverses it for scalars only
-        "space origin": geometry.origin[:dim],
-        "space directions": np.ascontiguousarray(steps / spacing),
-    }
-    plain = path.with_name(f".plain.{path.stem}") if path.suffix == ".gz" else path
+    values = np.ascontiguousarray(values)
+    if suffix_of(path) not in NIFTI:
+        write_with_itk(path, values, geometry)
+        return
+    from .nifti import nifti_header
+
+    voxels = values.reshape(-1).view(np.uint8).data
+    chunks = (voxels[start : start + CHUNK_BYTES] for start in range(0, len(voxels), CHUNK_BYTES))
+    parts: Iterable[Any] = chain(
+        [nifti_header(geometry, values.size // math.prod(geometry.size), values.dtype.name)], chunks
+    )
+    if path.suffix == ".gz":
+        parts = _compressed(parts, zlib.Z_RLE if values.dtype.kind == "f" else zlib.Z_DEFAULT_STRATEGY)
     try:
-        with quiet():
-            from mermaid.fileio import ImageIO
-
-            writer = ImageIO()
-            writer.set_default_datatype(dtype)
-            writer.turn_scale_vectors_on_read_and_write_off()
-            writer.write(str(plain), np.ascontiguousarray(values), header)
-        # ITK's NIfTI writer does not report a full disk.
-        cut = plain.suffix == ".nii" and plain.stat().st_size != NIFTI_HEADER_BYTES + values.size * 4
-        if plain != path and not cut:
-            _compress(plain, path, zlib.Z_RLE if dtype == "float32" else zlib.Z_DEFAULT_STRATEGY)
-    except RuntimeError as error:
-        raise OSError(f"{path} could not be written: {str(error).strip().splitlines()[-1]}.") from error
+        with open(path, "wb") as file:
+            file.writelines(parts)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        if plain != path:
-            plain.unlink(missing_ok=True)
-    if cut:
-        raise OSError(f"{path} could not be written in full. Is the disk full?")
+        if error.filename:
+            raise
+        raise OSError(f"{path} could not be written in full: {error.strerror}.") from error
 
 
-def _compress(plain: Path, path: Path, strategy: int) -> None:
-    """Most of ITK's time would go to a search for repeats, of which computed floats have none but runs of zeros."""
+def _compressed(parts: Iterable[Any], strategy: int) -> Iterator[bytes]:
+    """Most of gzip's time would go to a search for repeats, of which computed floats have none but runs of zeros."""
     packer = zlib.compressobj(1, wbits=16 + zlib.MAX_WBITS, strategy=strategy)
-    with open(plain, "rb") as source, open(path, "wb") as target:
-        while chunk := source.read(CHUNK_BYTES):
-            target.write(packer.compress(chunk))
-        target.write(packer.flush())
+    yield from map(packer.compress, parts)
+    yield packer.flush()
