@@ -37,14 +37,17 @@ class StoredGeometry(_Strict):
     origin: Point
     steps: list[Point]
     placed: bool
+    declared: bool = False
 
     @classmethod
     def of(cls, geometry: Geometry) -> "StoredGeometry":
-        steps = geometry.steps.T.tolist()
-        return cls(size=list(geometry.size), origin=geometry.origin.tolist(), steps=steps, placed=geometry.placed)
+        origin, steps = geometry.origin.tolist(), geometry.steps.T.tolist()
+        return cls(
+            size=list(geometry.size), origin=origin, steps=steps, placed=geometry.placed, declared=geometry.declared
+        )
 
     def restored(self) -> Geometry:
-        return Geometry(tuple(self.size), np.array(self.origin), np.array(self.steps).T, self.placed)
+        return Geometry(tuple(self.size), np.array(self.origin), np.array(self.steps).T, self.placed, self.declared)
 
 
 class StoredNoise(_Strict):
