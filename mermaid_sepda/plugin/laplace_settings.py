@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel, SobolevKernel
 from .sections import ROOT, Section, read_sections
-from .smoothers import kernel_from_settings
+from .smoothers import check_smoother, kernel_from_settings
 
 MEASURES = ("ssd", "ncc", "ncc_positive")
 
@@ -42,14 +42,15 @@ class LaplaceSettings(Section):
 
 def smoother_kernel(model: Mapping[str, Any], grid: Grid) -> Kernel:
     """The kernel that `forward_model.smoother` names, with its widths in units where the longest side is 1."""
-    if model.get("forward_model", {}).get("smoother"):
+    check_smoother(model)
+    if (model.get("forward_model") or {}).get("smoother"):
         return kernel_from_settings(model, grid)
     return GaussianKernel()
 
 
 def read_laplace(model: Mapping[str, Any]) -> LaplaceSettings:
     """From the JSON value of `model.registration_model`."""
-    measure = model.get("similarity_measure", {}).get("type") or "ssd"
+    measure = (model.get("similarity_measure") or {}).get("type") or "ssd"
     if measure not in MEASURES:
         raise InputError(
             f'Setting {ROOT}.similarity_measure.type: the posterior rests on squared differences, not "{measure}". '

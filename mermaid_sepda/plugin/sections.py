@@ -17,12 +17,12 @@ SECTIONS = ("noise", "momentum", "estimation", "sampling", "laplace")
 """Of all our models, since one file may serve several."""
 
 
-def _is_given(key: str, value: object) -> bool:
+def is_given(key: str, value: object) -> bool:
     """Keys that start with `_` are comments, null is the default, and mermaid leaves `{}` for a key it missed."""
     return not key.startswith("_") and value is not None and not (isinstance(value, dict) and not value)
 
 
-def _hint(key: str, choices: Collection[str]) -> str:
+def hint(key: str, choices: Collection[str]) -> str:
     return "".join(f' Did you mean "{match}"?' for match in get_close_matches(key.lower(), choices, 1))
 
 
@@ -37,10 +37,10 @@ class Section(BaseModel):
         valid = ", ".join(cls.model_fields)
         if not isinstance(given, Mapping):
             raise ValueError(f"must be an object with keys among {valid}, not {given!r:.60}.")
-        kept = {key: value for key, value in given.items() if _is_given(key, value)}
+        kept = {key: value for key, value in given.items() if is_given(key, value)}
         for key in kept:
             if key not in cls.model_fields:
-                raise ValueError(f'unknown key "{key}".{_hint(key, cls.model_fields)} The valid keys are {valid}.')
+                raise ValueError(f'unknown key "{key}".{hint(key, cls.model_fields)} The valid keys are {valid}.')
         return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in kept.items()}
 
     @classmethod
@@ -58,15 +58,28 @@ class Section(BaseModel):
             raise InputError(f"Setting {'.'.join([where, *map(str, keys)])}: {problem}") from None
 
 
+def check_places(entries: Mapping[str, Any], where: str = "") -> None:
+    """Refuses one of our sections anywhere but in `ROOT`, where nothing would read it. `where` names `entries`."""
+    for key, value in entries.items():
+        name = f"{where}.{key}".lstrip(".")
+        if isinstance(value, Mapping) and any(is_given(*item) for item in value.items()) and is_given(key, value):
+            if key.lower() in SECTIONS and where != ROOT:
+                raise InputError(f'Setting {name}: "{key}" belongs in {ROOT}.')
+            check_places(value, name)
+
+
 def read_sections(model: Mapping[str, Any], kinds: Mapping[str, type[Section]]) -> dict[str, Any]:
     """Each of `kinds`, by name, from the JSON value of `model.registration_model`.
 
     mermaid and its extensions keep keys of their own there, so a stranger is refused only if it resembles one of ours.
     """
+    check_places(model, ROOT)
     paths = {key: f"{name}.{key}" for name, kind in kinds.items() for key in kind.model_fields} | {k: k for k in kinds}
     for key, value in model.items():
         ours = key in kinds or (key in SECTIONS and isinstance(value, Mapping))
-        if _is_given(key, value) and key not in MERMAID_KEYS and not ours:
+        if is_given(key, value) and key not in MERMAID_KEYS and not ours:
+            for match in get_close_matches(key.lower(), ["forward_model", "similarity_measure"], 1, 0.8):
+                raise InputError(f'Setting {ROOT}: unknown key "{key}". Did you mean "{match}"?')
             for match in get_close_matches(key.lower(), paths.keys() - MERMAID_KEYS, 1):
                 raise InputError(
                     f'Setting {ROOT}: unknown key "{key}". Did you mean "{paths[match]}"? '
