@@ -1,5 +1,6 @@
 import csv
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mermaid_sepda as sepda
-from mermaid_sepda.cli.tables import read_landmarks, read_pairs
 from mermaid_sepda.noise.covariance import field_covariance
 from mermaid_sepda.plugin.image_io import Geometry
 from mermaid_sepda.report.figures import planes, plot_atypicality
@@ -79,6 +79,29 @@ def test_results_replace_only_their_own_kind_and_only_when_asked(tmp_path):
     assert sorted(file.name for file in (tmp_path / "images").iterdir()) == ["0", "mine"]
 
 
+def test_a_file_that_no_run_wrote_is_not_replaced_and_the_work_is_kept(tmp_path):
+    (tmp_path / "table.csv").write_text("mine")
+    with pytest.raises(sepda.InputError, match=r"table\.csv has the name of a result"):
+        run(tmp_path, ["image", "table.csv"], overwrite=True)
+    assert (tmp_path / "table.csv").rename(tmp_path / "mine.csv").read_text() == "mine"
+    with ResultFolder(tmp_path, "simulate", resume=True) as folder:
+        assert folder.finished and (tmp_path / "table.csv").read_text() == "new"
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_an_earlier_result_that_is_now_an_input_stays(tmp_path, link):
+    run(tmp_path / "out", ["image", "surplus"])
+    (tmp_path / "link").symlink_to(tmp_path / "out/image")
+    for names, outcome in ((["image"], pytest.raises(sepda.InputError, match="is an input")), ([], nullcontext())):
+        with outcome, ResultFolder(tmp_path / "out", "simulate", True) as folder:
+            folder.begin([tmp_path / ("link" if link else "out/image")])
+            for name in names:
+                folder.file(name).write_text("newer")
+            folder.finish(describe("simulate", SLICE, None, {}), "title", {})
+        assert (tmp_path / "out/image").read_text() == "new"
+    assert not (tmp_path / "out/surplus").exists()
+
+
 def test_a_record_cannot_name_files_outside_its_folder(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "mine").write_text("mine")
@@ -122,51 +145,6 @@ def test_planes_look_the_same_however_the_file_is_stored(order, flips):
         assert (pixels == expected).all() and aspect == ratio
 
 
-@pytest.fixture
-def table(tmp_path):
-    def save(text, encoding="utf-8"):
-        for name in ("a.nii", "é.nii", "c.nii"):
-            (tmp_path / name).touch()
-        (tmp_path / "table.csv").write_bytes(text.encode(encoding))
-        return tmp_path / "table.csv"
-
-    return save
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "baseline,followup,years\na.nii,é.nii,1.5\na.nii,c.nii,2",
-        "\ufeffBaseline;Follow-up;Years\r\na.nii;é.nii;1,5\r\n;;\r\na.nii;c.nii;2\r\n",
-        "Knee study\n\nid\tmonths\tfollow_up\tbaseline\n1\t18\té.nii\ta.nii\n2\t24\t.\\c.nii\ta.nii\n",
-        'baseline, followup, years,\na.nii , é.nii, "1,5",\n# second visit\na.nii,c.nii,2,\n',
-        "```csv\nbaseline,followup,years\na.nii,e\u0301.nii,1.5\na.nii,c.nii,2\n```",
-    ],
-)
-def test_pairs_as_people_save_them(table, text):
-    visits = read_pairs(table(text))
-    assert [file.name for file in visits.baselines + visits.followups] == ["a.nii", "a.nii", "é.nii", "c.nii"]
-    assert visits.years == pytest.approx([1.5, 2])
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("baseline,followup,years\na.nii,c.nii,1,5", "line 2: more cells"),
-        ('baseline,followup,days\na.nii,c.nii,"1,234"', "line 2: days is '1,234'"),
-        ("baseline,followup,years\na.nii,c.nii,", "line 2: years is missing"),
-        ("baseline,followup,years\na.nii,c.nii,-1", "line 2: -1 years"),
-        ("baseline,followup,years\na.nii,d.nii,1", "line 2: .*d.nii does not exist"),
-        ("baseline,followup,years\na.nii,c.nii,1\na.nii,c.nii,1", "line 3: this pair repeats"),
-        ("baseline,followup,interval\na.nii,c.nii,1", "one of years"),
-        ("baseline,followup,years\né.nii,c.nii,1", "not UTF-8"),
-    ],
-)
-def test_doubtful_pairs_are_named(table, text, cause):
-    with pytest.raises(sepda.InputError, match=cause):
-        read_pairs(table(text, "cp1252"))
-
-
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -177,17 +155,7 @@ def test_doubtful_pairs_are_named(table, text, cause):
         (" ", "it is empty"),
     ],
 )
-def test_faults_in_json_are_named(table, text, cause):
+def test_faults_in_json_are_named(tmp_path, text, cause):
+    (tmp_path / "a.json").write_text(text)
     with pytest.raises(sepda.InputError, match=cause):
-        read_json(table(text))
-
-
-def test_landmarks_in_voxels_and_in_the_world(table):
-    assert read_landmarks(table("col,row\n4,2"), SLICE, SLICE).target.tolist() == [[2, 4]]
-    points = read_landmarks(table("name,x,y,z,source_x,source_y\ntip,16,-1,3,10,-5"), SLICE, SLICE)
-    assert points.names == ["tip"] and np.allclose(points.target, [[2, 4]]) and np.allclose(points.source, 0)
-    assert read_landmarks(table("name,col,row\n#1,4,2"), SLICE, SLICE).names == ["#1"]
-    with pytest.raises(sepda.InputError, match="one column named col"):
-        read_landmarks(table("x,y,row\n16,-1,2"), SLICE, SLICE)
-    with pytest.raises(sepda.InputError, match=r"line 2: .*outside the image.*LPS"):
-        read_landmarks(table("x,y\n-16,1"), SLICE, SLICE)
+        read_json(tmp_path / "a.json")

@@ -14,6 +14,7 @@ import pytest
 import mermaid_sepda as sepda
 from mermaid_sepda.cli import simulate as simulate_command
 from mermaid_sepda.estimation.batch import Problem
+from mermaid_sepda.report import durable
 from mermaid_sepda.report.folder import ResultFolder
 from tests.cli_cases import contents, furnish, sepda_command
 
@@ -62,6 +63,45 @@ def test_a_fit_goes_on_from_its_last_batch(home, tmp_path, monkeypatch):
     resumed = len(calls) - 4
     sepda_command(*ESTIMATE, "--out", tmp_path, "--overwrite")
     assert len(calls) - 4 - resumed == resumed + 3
+
+
+def test_a_finished_run_stands_only_while_its_inputs_do(home, tmp_path):
+    noise = Path(shutil.copy("noise.json", tmp_path))
+    command = ["simulate", "template.nii.gz", "--noise", noise, "--count", 1, "--out", tmp_path / "out", "--resume"]
+    sepda_command(*command)
+    old = contents(tmp_path / "out")
+    noise.touch()
+    assert "has finished" in sepda_command(*command)
+    noise.write_text(noise.read_text().replace("0.016", "0.017"))
+    with pytest.raises(sepda.InputError, match="input files have changed"):
+        sepda_command(*command)
+    assert contents(tmp_path / "out") == old
+    assert "has finished" not in sepda_command(*command, "--overwrite") and contents(tmp_path / "out") != old
+
+
+def test_a_finished_fit_notices_a_new_subject(home, tmp_path):
+    added = shutil.copyfile("template.nii.gz", "drawn/images/late.nii.gz")
+    try:
+        with pytest.raises(sepda.InputError, match="input files have changed"):
+            sepda_command(*ESTIMATE, "--out", "estimate", "--resume")
+    finally:
+        os.remove(added)
+    assert "has finished" in sepda_command(*ESTIMATE, "--out", "estimate", "--resume")
+
+
+def test_files_are_on_the_disk_before_anything_counts_on_them(home, tmp_path, monkeypatch):
+    synced, moved, sync, move = set(), [], os.fsync, Path.replace
+
+    def checked(file, to):
+        waiting = tmp_path.glob(".unfinished/files/*/*") if to.suffix == ".npz" else []
+        assert {path.stat().st_ino for path in (file, *waiting)} <= synced
+        moved.append(to.name)
+        return move(file, to)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.add(os.fstat(descriptor).st_ino), sync(descriptor)))
+    monkeypatch.setattr(Path, "replace", checked)
+    sepda_command(*SIMULATE[:-1], 2, "--out", tmp_path)
+    assert {"sums.npz", "sample_0001.nii.gz"} < set(moved) and moved[-1] == "result.json"
 
 
 def test_work_on_other_inputs_is_not_resumed(home, tmp_path, monkeypatch):
@@ -115,7 +155,14 @@ def test_a_killed_process_is_resumed(home, tmp_path):
     assert contents(tmp_path) == contents(home / "estimate")
 
 
-def test_two_runs_cannot_share_a_folder(home, tmp_path):
+@pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_two_runs_cannot_share_a_folder_with_or_without_flock(home, tmp_path, monkeypatch, refusal):
+    def flock(*_):
+        raise OSError(refusal, os.strerror(refusal))
+
+    if refusal:
+        monkeypatch.setattr("fcntl.flock", flock)
+        monkeypatch.setattr(durable, "LEASE_SECONDS", 0.5)
     with ResultFolder(tmp_path, "simulate") as folder:
         folder.file("image").write_text("mine")
         with pytest.raises(sepda.InputError, match="Another run"):

@@ -8,7 +8,7 @@ from typer import Argument, Option
 MAX_SAMPLES = 100_000
 
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the results: new or empty.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier run's results in DIR.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier run's results in DIR, and nothing else.")]
 Resume = Annotated[bool, Option("--resume", help="Finish the same command's interrupted run in DIR.")]
 Format = Annotated[Literal["nii.gz", "nii", "nrrd", "mha"], Option(help="The format of the images written.")]
 Device = Annotated[str, Option(metavar="NAME", help="Where to compute: cpu, cuda, cuda:1, ...")]
@@ -24,8 +24,11 @@ Align = Annotated[
     Literal["auto", "world", "centre", "rigid", "affine"],
     Option(help="Place images by their headers' coordinates, by their centres, or by a fitted motion."),
 ]
+Suffix = Annotated[
+    str | None, Option(metavar="TEXT", help="Take only scans whose file name or DICOM series ends in this, as T1w.")
+]
 Source = Annotated[Path, Argument(help="The moving image.")]
 Target = Annotated[Path, Argument(help="The fixed image, on whose grid the results lie.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="Labels of the source or template, to deform with it.")]
-Landmarks = Annotated[Path | None, Option(metavar="CSV", help="Target points: x, y, z or col, row, slice.")]
+Landmarks = Annotated[Path | None, Option(metavar="FILE", help="Target points: a table, .fcsv or .mrk.json.")]
 Affine = Annotated[bool | None, Option(help="Fit an affine part too.  [default: affine]")]

@@ -24,6 +24,8 @@ from ..report.tables import aligned
 from ..uncertainty.registration import register
 from .console import finish
 from .options import SettingsFile, described, on_device
+from .remarks import remarks
+from .unused import SMOOTHER
 
 SLICE = Path(__file__).parents[1] / "data/mni152_slice.nrrd"
 PITCH = {2: 0.17, 3: 0.25}
@@ -52,7 +54,12 @@ def run(
     seed: int | None,
     device: str,
 ) -> None:
-    chosen, scan = SettingsFile.read(settings), read_image(source or SLICE)
+    chosen = SettingsFile.read(settings)
+    drift = None if target else "momentum.file"
+    unused = chosen.unused("noise", SMOOTHER, drift, "sampling.seed" if seed is None else None)
+    if not folder.begin([source, target, *chosen.files()], ["amplitudes.csv", f"template{folder.suffix}"]):
+        return
+    scan = read_image(source or SLICE)
     others = Cohort([target or source or SLICE], scan)
     geometry, grid, template = scan.geometry, scan.geometry.grid, scan.data
     seed, kernel, image = chosen.seed(seed), chosen.kernel(grid), on_device(template, device)
@@ -96,4 +103,5 @@ def run(
     record = describe(
         "demo", geometry, fit.noise, inputs, settings=chosen.model, seed=seed, count=count, figures=figures
     )
-    finish(folder, record, "Noise recovered from a simulated cohort", summary)
+    lines, entries = remarks({scan.name: scan.notes} | others.notes, unused)
+    finish(folder, record | entries, "Noise recovered from a simulated cohort", summary | lines)

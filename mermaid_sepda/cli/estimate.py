@@ -1,6 +1,5 @@
 """`sepda estimate`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +7,30 @@ import numpy as np
 
 from ..errors import InputError
 from ..estimation.estimate import estimate
-from ..plugin.image_io import Cohort, Scan, find_images, read_images
+from ..plugin.image_io import Cohort, Scan, read_images
 from ..plugin.image_io.cohort import Align
+from ..plugin.image_io.finding import Search, Source
 from ..report.fit import add_fit
 from ..report.folder import ResultFolder
 from ..report.progress import Journal
 from ..report.record import describe
 from .cluster import connected
 from .console import finish, progress, tracked
-from .options import SettingsFile, described, on_device, read_mask
-from .tables import read_pairs
+from .options import SettingsFile, described, mask_on, on_device
+from .remarks import remarks
+from .unused import SMOOTHER
+from .visits import read_pairs
 
 PLACED = {
     "world": "by world coordinates, so differences in position count as variability (--align rigid removes them)",
     "centre": "by their centres",
+    "corner": "by their first pixels",
+    "frame": "by scaling to one frame, so differences in overall size do not count as variability",
     "rigid": "by a fitted rigid motion",
     "affine": "by a fitted affine motion",
 }
+NO_TEMPLATE = "holds several images, so it is no template. To estimate one, add --no-template."
+IMAGES = ("template", "displacement_sd", "displacement_sd_low", "displacement_sd_high")
 
 
 def run(
@@ -32,6 +38,7 @@ def run(
     files: list[Path] | None,
     no_template: bool,
     pairs: Path | None,
+    suffix: str | None,
     mask: Path | None,
     noise: Path | None,
     momentum: Path | None,
@@ -45,17 +52,36 @@ def run(
     wanted = chosen.sections()
     if wanted.estimation.intervals:
         raise InputError(f"{settings}: the command takes intervals from the table of --pairs, not from settings.")
+    unused = chosen.unused(
+        *(f"estimation.{key}" for key in ("method", "learn", "anisotropic", "phases")),
+        SMOOTHER,
+        None if mask else "estimation.mask",
+        None if pairs else "estimation.template",
+        None if noise else "noise",
+        None if momentum else "momentum",
+        "similarity_measure.type" if wanted.estimation.method == "mean" else None,
+        "sampling.seed" if seed is None else None,
+    )
     mask = mask or (Path(wanted.estimation.mask) if wanted.estimation.mask else None)
-    images = list(files or [])
-    template = images.pop(0) if len(images) > 1 and not no_template else None
-    reference = None if template is None else _template(template)
-    visits = read_pairs(pairs) if pairs else None
-    subjects = [*visits.baselines, *visits.followups] if visits else _subjects(images, [template, mask])
+    search, visits = Search(suffix), read_pairs(pairs) if pairs else None
+    named = search.named(files or [])
+    template = _template(search, named.pop(0)) if len(named) > 1 and not no_template else None
+    if visits:
+        subjects = [_visit(search, visit, pairs) for visit in (*visits.baselines, *visits.followups)]
+    else:  # the template and the mask often lie among the scans
+        search.skip(template, mask, folder.path)
+        subjects = list({Path(source).resolve(): source for source in search.images(named)}.values())
+    results = ["amplitudes.csv", "subjects.csv", *(name + folder.suffix for name in IMAGES)]
+    if not folder.begin([template, pairs, mask, *chosen.files(noise, momentum), *subjects], results):
+        return
+
+    reference = None if template is None else _one_image(template)
     cohort = Cohort(subjects, reference, align, tracked)
     if visits and len(cohort) != len(subjects):
         raise InputError(f"{pairs} names a file or folder that holds several images.")
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
-    inside, layout = read_mask(mask, geometry, cohort.coverage()), chosen.noise(noise, geometry)
+    notes = ({str(template): reference.notes} if reference else {}) | cohort.notes
+    inside, layout = mask_on(mask, geometry, cohort.coverage(), notes), chosen.noise(noise, geometry)
     drift = chosen.momentum(momentum, geometry)
     if drift is None and wanted.momentum.freeze:
         drift = np.zeros((grid.dim, *grid.shape), np.float32)
@@ -84,26 +110,42 @@ def run(
         summary["Template"] = "estimated from the subjects" if given is None else Path(cohort.reference.name).name
     if preparation := _preparation(cohort):
         summary["Preparation"] = preparation
+    lines, entries = remarks(notes, unused, search.passed_over)
     findings, figures = add_fit(folder, fit, geometry, cohort.names[first:], inside, yearly=visits is not None)
-    inputs = {"template": template, "pairs": pairs, "mask": mask, "noise": noise, "momentum": momentum}
+    inputs = {
+        "template": Path(template) if template else None,
+        "pairs": pairs,
+        "mask": mask,
+        "noise": noise,
+        "momentum": momentum,
+    }
     record = describe("estimate", geometry, fit.noise, inputs, settings=chosen.model, seed=chosen.seed(seed))
     record |= {"figures": figures, "align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
-    finish(folder, record, "Variability of a cohort", summary | findings)
+    finish(folder, record | entries, "Variability of a cohort", summary | lines | findings)
 
 
-def _template(path: Path) -> Scan:
-    found = find_images([path])
-    scans = read_images(found[0])
-    if len(found) > 1 or len(scans) > 1:
-        raise InputError(f"{path} holds several images, so it is no template. To estimate one, add --no-template.")
+def _template(search: Search, named: Source) -> Source:
+    """`--suffix` is for the subjects alone."""
+    own = Search()
+    found = own.images([named])
+    if len(found) > 1:
+        raise InputError(f"{named} {NO_TEMPLATE}")
+    search.passed_over |= own.passed_over
+    return found[0]
+
+
+def _one_image(template: Source) -> Scan:
+    scans = read_images(template)
+    if len(scans) > 1:
+        raise InputError(f"{template} {NO_TEMPLATE}")
     return scans[0]
 
 
-def _subjects(images: list[Path], others: Sequence[Path | None]) -> list[Path]:
-    """Each image once, and without the template and the mask, which often lie in the same folder."""
-    files = {file.resolve(): file for file in find_images(images)}
-    excluded = {other.resolve() for other in others if other}
-    return [file for real, file in files.items() if real not in excluded]
+def _visit(search: Search, path: Path, table: Path | None) -> Source:
+    found = search.images(search.named([path]))
+    if len(found) != 1:
+        raise InputError(f"{table} names {path}, which gives {len(found)} images where one is needed.")
+    return found[0]
 
 
 def _preparation(cohort: Cohort) -> str:

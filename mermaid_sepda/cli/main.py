@@ -46,7 +46,8 @@ def estimate(
         Argument(metavar="TEMPLATE IMAGES", help="The template, then image files, folders of them, or 4D files."),
     ] = None,
     no_template: Annotated[bool, Option("--no-template", help="All are subjects: estimate the template.")] = False,
-    pairs: Annotated[Path | None, Option(metavar="CSV", help="Visits, in columns baseline, followup, years.")] = None,
+    pairs: Annotated[Path | None, Option(metavar="TABLE", help="Visits: baseline, followup, years.")] = None,
+    suffix: a.Suffix = None,
     mask: a.Mask = None,
     noise: a.Noise = None,
     momentum: a.Momentum = None,
@@ -64,12 +65,14 @@ def estimate(
     \b
     sepda estimate TEMPLATE IMAGES... --out DIR
     sepda estimate --no-template IMAGES... --out DIR
-    sepda estimate --pairs CSV --out DIR
+    sepda estimate --pairs TABLE --out DIR
 
     A single folder or 4D file needs no --no-template.
     """
     if bool(files) == bool(pairs):
         raise InputError("Give either a template and images, or --pairs with a table of visits.")
+    if pairs and no_template:
+        raise InputError("--no-template does not go with --pairs, where each baseline is its follow-up's template.")
     _run("estimate", locals())
 
 
@@ -138,6 +141,8 @@ def uncertainty(
     resume: a.Resume = False,
 ) -> None:
     """Register two images, with error bars."""
+    if placement_sd and not landmarks:
+        raise InputError("--placement-sd is the error of placing landmarks, so it needs --landmarks.")
     _run("register", locals())
 
 
@@ -170,6 +175,8 @@ def settings(
 ) -> None:
     """Write a commented starting file with every setting."""
     if examples:
+        if example or out or settings or seed is not None:
+            raise InputError("--examples only lists the examples. Leave it out to show or write one.")
         for known in example_names():
             purpose = json.loads(example_settings(known).read_bytes()).get("__doc__", "")
             print(f"{known:20} {purpose.split('. ')[0].removesuffix('.')}.")
@@ -185,20 +192,19 @@ def settings(
 def _run(module: str, options: dict[str, Any]) -> None:
     """Hands a command's options, by name, to `run` in its module, along with the folder for its results."""
     from ..report.folder import ResultFolder
-    from .options import on_device
+    from .options import check_device
 
     context, out, overwrite, resume = (options.pop(name) for name in ("context", "out", "overwrite", "resume"))
     hook.prefer_toolbox()
-    on_device(0, options["device"])
+    check_device(options["device"])
     recorded = json.loads(json.dumps({k: v for k, v in options.items() if k != "scheduler"}, default=os.fspath))
     suffix = f".{options.pop('format', 'nii.gz')}"
     folder = ResultFolder(out, context.info_name, overwrite, suffix, resume, recorded)
     try:
         with folder:
-            if folder.finished:
-                print(f"This run has finished: {out / 'report.html'}")
-            else:
-                import_module(f".{module}", __package__).run(folder, **options)
+            import_module(f".{module}", __package__).run(folder, **options)
+        if folder.finished:
+            print(f"This run has finished: {out / 'report.html'}")
     except BaseException as error:
         if folder.resumable:
             error.add_note("The same command with --resume finishes the run.")

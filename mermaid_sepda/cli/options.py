@@ -1,6 +1,7 @@
 """From the options that several commands share to what the core takes."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,12 +16,14 @@ from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..noise.families import Noise
 from ..plugin.cohort import read_array
-from ..plugin.image_io import Geometry, Placement, Scan, read_image, read_vectors
-from ..plugin.laplace_settings import register_keywords, smoother_kernel
+from ..plugin.image_io import Geometry, Placement, Scan, read_labels, read_mask, read_vectors
+from ..plugin.laplace_settings import LaplaceSettings, register_keywords, smoother_kernel
 from ..plugin.quiet import quiet
-from ..plugin.sections import ROOT
+from ..plugin.sections import ROOT, Section, check_places, read_sections
 from ..plugin.settings import Settings
-from ..report.record import load_noise, read_json
+from ..plugin.smoothers import check_smoother
+from ..report.record import RECORD, load_noise, read_json
+from .unused import unused_settings
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,24 @@ class SettingsFile:
 
     path: Path | None = None
     model: dict[str, Any] = field(default_factory=dict)
+    whole: dict[str, Any] = field(default_factory=dict)  # the file, with mermaid's other sections
 
     @classmethod
     def read(cls, path: Path | None) -> Self:
+        """Every section is checked, whichever of them the command goes on to use."""
         if path is None:
             return cls()
-        model = read_json(path).get("model")
+        whole = read_json(path)
+        with cls(path).blamed():
+            check_places({} if "format" in whole else whole)  # a result has its noise at the top
+        model = whole.get("model")
         if not (isinstance(model, dict) and isinstance(model.get("registration_model"), dict)):
             raise InputError(f"{path} is not a mermaid settings file: it has no model.registration_model.")
-        return cls(path, model["registration_model"])
+        settings = cls(path, model["registration_model"], whole)
+        with settings.blamed():
+            check_smoother(settings.model)
+        settings.all_sections()
+        return settings
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -51,6 +63,21 @@ class SettingsFile:
     def sections(self) -> Settings:
         with self.blamed():
             return Settings.parse(self.model)
+
+    def all_sections(self) -> dict[str, Section]:
+        ours = vars(self.sections())
+        with self.blamed():
+            return ours | read_sections(self.model, {"laplace": LaplaceSettings})
+
+    def unused(self, *read: str | None) -> list[str]:
+        """What the file sets to no effect on a command that reads only these parts of it."""
+        return unused_settings(self.whole, self.all_sections(), [name for name in read if name])
+
+    def files(self, noise: Path | None = None, momentum: Path | None = None) -> list[Path | None]:
+        """This file, and those that `self.noise` and `self.momentum` read."""
+        named = self.sections().momentum.file
+        noise = noise / RECORD if noise and noise.is_dir() else noise
+        return [self.path, noise, momentum or (Path(named) if named else None)]
 
     def seed(self, given: int | None) -> int:
         return self.sections().sampling.seed if given is None else given
@@ -70,6 +97,8 @@ class SettingsFile:
             return load_noise(file, geometry)
         settings = self if file is None else self.read(file)
         section = settings.sections().noise
+        if file is not None and not settings.model.get("noise"):
+            raise InputError(f"--noise {file} holds no noise: it has no {ROOT}.noise.")
         with settings.blamed():
             return None if section.automatic else section.build(geometry.grid)
 
@@ -93,17 +122,27 @@ class SettingsFile:
         return {name: value for name, value in (chosen | {"loss": loss}).items() if value is not None}
 
 
-def on_device(array: Any, device: str) -> torch.Tensor:
+def check_device(device: str) -> None:
+    """It must compute, in double precision too, and hand its results back."""
     try:
-        return torch.as_tensor(array).to(device)
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
-        raise InputError(f"--device {device} is not available: {str(error).splitlines()[0]}.") from error
+        with warnings.catch_warnings(action="ignore"):
+            (torch.ones(2, dtype=torch.float64).to(device) * 2).sum().item()
+    except Exception as error:  # torch asserts that it was built with CUDA, and fails to import other backends
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise InputError(f"--device {device} is not available: {cause}.") from error
 
 
-def read_mask(path: Path | None, geometry: Geometry, covered: NDArray[np.bool_]) -> NDArray[np.bool_] | None:
-    """The user's mask on `geometry`, within what the images cover. None if that is everything."""
+def on_device(array: Any, device: str) -> torch.Tensor:
+    return torch.as_tensor(array).to(device)
+
+
+def mask_on(
+    path: Path | None, geometry: Geometry, covered: NDArray[np.bool_], notes: dict[str, tuple[str, ...]]
+) -> NDArray[np.bool_] | None:
+    """The user's mask on `geometry`, within what the images cover. None if that is everything. Adds to `notes`."""
     if path is not None:
-        scan = read_image(path) if path.suffix != ".npy" else _bare_mask(path, geometry)
+        scan = _bare_mask(path, geometry) if path.suffix.lower() in (".npy", ".npz") else read_mask(path)
+        notes[scan.name] = scan.notes
         covered = covered & Placement.between(scan.geometry, geometry, scan.name).labels(scan.data != 0)
         if not covered.any():
             raise InputError(f"{path} is 0 wherever the images have data.")
@@ -124,12 +163,11 @@ def _bare_mask(path: Path, geometry: Geometry) -> Scan:
     return Scan(values, geometry, str(path))
 
 
-def read_labels(path: Path, image: Scan) -> NDArray[np.int32]:
-    """Labels on the grid of the `image` that they belong to."""
-    scan = read_image(path)
-    if (scan.data != scan.data.round()).any() or abs(scan.data).max() >= 2**24:
-        raise InputError(f"{path} is not a label image: its values must be whole numbers below {2**24}.")
-    return Placement.between(scan.geometry, image.geometry, scan.name).labels(scan.data.astype(np.int32))
+def labels_on(path: Path, image: Scan, notes: dict[str, tuple[str, ...]]) -> NDArray[np.signedinteger[Any]]:
+    """Labels on the grid of the `image` that they belong to. Adds to `notes`."""
+    scan = read_labels(path)
+    notes[scan.name] = scan.notes
+    return Placement.between(scan.geometry, image.geometry, scan.name).labels(scan.data)
 
 
 def described(geometry: Geometry) -> str:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..plugin.laplace_settings import read_laplace
+from ..geometry.grid import Grid
+from ..plugin import hook
 from ..plugin.sections import Section
-from ..report.progress import written
-from ..report.record import read_json
-from .options import SettingsFile, on_device
+from ..report.durable import written
+from .options import SettingsFile, check_device
 
 ABOUT = (
     "Settings for the sepda commands and for mermaid. Every key is optional, and null leaves the choice open. "
@@ -20,23 +20,25 @@ ABOUT = (
 def run(
     start: Path | None, out: Path | None, name: str, seed: int | None, device: str, overwrite: bool, complete: bool
 ) -> None:
-    on_device(0, device)
+    hook.prefer_toolbox()
+    check_device(device)
     given = SettingsFile.read(start)
-    sections: dict[str, Section] = dict(vars(given.sections()))
-    with given.blamed():
-        sections["laplace"] = read_laplace({"laplace": given.model.get("laplace", {})})
+    sections = given.all_sections()
+    given.kernel(Grid((32, 32)))  # only mermaid knows whether it can make the smoother
     model: dict[str, Any] = {"type": "sepda_moment"} | given.model
     if complete:
         model |= {key: _commented(section) | _comments(model.get(key) or {}) for key, section in sections.items()}
     if seed is not None:
         model["sampling"] = (model.get("sampling") or {}) | {"seed": seed}
-    whole: dict[str, Any] = {"__doc__": ABOUT} | (read_json(start) if start else {})
+    whole: dict[str, Any] = {"__doc__": ABOUT} | given.whole
     whole["model"] = whole.get("model", {}) | {"registration_model": model}
     text = json.dumps(whole, indent=2)
     if out is None:
         print(text)
         return
     file = out / name if out.is_dir() else out
+    if start and file.exists() and file.samefile(start):
+        raise InputError(f"{file} is the input of this run, and would be replaced. Name another file.")
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists. Name another file, or add --overwrite.")
     with written(file) as partial:

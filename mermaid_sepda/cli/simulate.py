@@ -1,5 +1,6 @@
 """`sepda simulate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,11 +16,13 @@ from ..report.figures import foreground, plot_maps
 from ..report.folder import UNFINISHED, ResultFolder
 from ..report.progress import load_arrays, save_arrays
 from ..report.record import RECORD, describe, plain
-from ..report.result import load_result
+from ..report.result import Result, load_result
 from ..uncertainty.reading import nearest
 from .cluster import connected
 from .console import finish, progress
-from .options import SettingsFile, described, on_device, read_labels
+from .options import SettingsFile, described, labels_on, on_device
+from .remarks import remarks
+from .unused import SMOOTHER
 
 BATCH_VOXELS = 2**25  # each batch pays for setting the sampler up
 CLUSTER_BATCH_VOXELS = 2**27
@@ -41,15 +44,33 @@ def run(
     scheduler: str | None,
 ) -> None:
     chosen = SettingsFile.read(settings)
-    template = template.parent if template.name == RECORD else template
+    unused = chosen.unused(
+        SMOOTHER,
+        "sampling.steps",
+        None if count else "sampling.count",
+        "sampling.seed" if seed is None else None,
+        None if noise or chosen.sections().noise.automatic else "noise",
+        None if momentum else "momentum.file",
+    )
+    template, fit = template.parent if template.name == RECORD else template, None
     if (template / RECORD).is_file() or (template / UNFINISHED).is_dir():
-        fit = load_result(template)
-        template, noise, momentum = fit.file("template"), noise or fit.folder, momentum or fit.files.get("momentum")
-        chosen = SettingsFile(settings or fit.folder / RECORD, fit.record.get("settings", {}) | chosen.model)
+        fit, own = load_result(template), chosen.sections()
+        template, chosen = fit.file("template"), _over_fit(chosen, fit)
+        noise = noise or (fit.folder if own.noise.automatic else None)
+        momentum = momentum or (None if own.momentum.file else fit.files.get("momentum"))
     sampling = chosen.sections().sampling
     count, seed = count or sampling.count, chosen.seed(seed)
+    names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
+    kinds = ["images", *["labels"] * bool(labels), *["displacements"] * maps]
+    read = [template, labels, fit.folder / RECORD if fit else None, *chosen.files(noise, momentum)]
+    if not folder.begin(read, [f"{kind}/{names[0]}{folder.suffix}" for kind in kinds]):
+        return
 
     scan = read_image(template)
+    if fit is not None:  # which its image files cannot tell
+        geometry = replace(scan.geometry, placed=fit.geometry.placed, declared=fit.geometry.declared)
+        scan = replace(scan, geometry=geometry)
+    notes = {scan.name: scan.notes}
     Levels.of(scan)
     geometry, grid, image = scan.geometry, scan.geometry.grid, on_device(scan.data, device)
     fields = chosen.noise(noise, geometry)
@@ -58,7 +79,7 @@ def run(
             "simulate needs amplitudes: give --noise with a result of estimate or with settings that have them."
         )
     drift = chosen.momentum(momentum, geometry)
-    regions = None if labels is None else on_device(read_labels(labels, scan), device)
+    regions = None if labels is None else on_device(labels_on(labels, scan, notes), device)
     options: dict[str, Any] = {"kernel": chosen.kernel(grid), "time": time, "steps": sampling.steps}
     inputs = {"template": template, "noise": noise, "momentum": momentum, "labels": labels}
     record = describe("simulate", geometry, fields, inputs, settings=chosen.model, seed=seed, count=count, time=time)
@@ -66,7 +87,6 @@ def run(
     checkpoint = folder.progress(record, image, drift, regions) / "sums.npz"
     begun = [np.zeros((), int), np.zeros((grid.dim, *grid.shape)), np.zeros(grid.shape)]
     done, shifts, squares = load_arrays(checkpoint) if checkpoint.exists() else begun
-    names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
     batch = max(1, (CLUSTER_BATCH_VOXELS if scheduler else BATCH_VOXELS) // image.numel())
     start, saved, identity = int(done), monotonic(), grid.identity(image)
     with connected(scheduler) as client, progress("Simulating") as report:
@@ -84,6 +104,7 @@ def run(
                 shifts += shift
                 squares += np.einsum("i...,i...->...", shift, shift)
                 if monotonic() - saved >= CHECKPOINT_SECONDS * (1 + image.numel() / 1e6):
+                    folder.sync()
                     save_arrays(checkpoint, [i + 1, shifts, squares])
                     saved = monotonic()
                 report((i + 1 - start) / (count - start))
@@ -92,12 +113,22 @@ def run(
     shown = {"template": scan.data} | {name: read_image(folder.image(f"images/{name}")).data for name in names[:2]}
     figure = plot_maps(shown, geometry, "intensity", colours="gray")
     folder.add_figure("samples.png", figure, "The template and the first images drawn from it.")
-    summary, figures = {"Images": f"{count} of {described(geometry)}, seed {seed}"}, {}
+    lines, entries = remarks(notes, unused)
+    summary, figures = {"Images": f"{count} of {described(geometry)}, seed {seed}"} | lines, {}
     if count > 1:
         variance = (squares - np.square(shifts).sum(0) / count).clip(0) / (count - 1) / grid.dim
         figures["median_sd"] = median = _add_variability(folder, scan, np.sqrt(variance) * grid.scale)
         summary["Displacement SD"] = f"median {median:.3g} {geometry.unit} over the anatomy"
-    finish(folder, record | {"figures": figures}, "Simulated cohort", summary)
+    finish(folder, record | {"figures": figures} | entries, "Simulated cohort", summary)
+
+
+def _over_fit(chosen: SettingsFile, fit: Result) -> SettingsFile:
+    """The user's settings, and where they give none the fit's own smoother and sampling."""
+    fitted = fit.record.get("settings", {})
+    model = {key: value for key, value in fitted.items() if key not in ("noise", "momentum")} | chosen.model
+    if not (model.get("forward_model") or {}).get("smoother") and "forward_model" in fitted:
+        model["forward_model"] = fitted["forward_model"]
+    return replace(chosen, path=chosen.path or fit.folder / RECORD, model=model)
 
 
 def _add_variability(folder: ResultFolder, scan: Scan, sd: NDArray[Any]) -> float:

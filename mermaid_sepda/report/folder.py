@@ -1,28 +1,35 @@
 """A folder of results. Files are gathered aside and moved in only when the run has succeeded."""
 
 import json
+import os
 import shutil
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-
-from filelock import FileLock, Timeout
 
 from .. import __version__
 from ..errors import InputError, SepdaError
 from ..plugin.image_io import Geometry
+from ..plugin.image_io.finding import files_of
 from ..plugin.image_io.writing import holds_fields
+from .durable import lock, sync, written
 from .page import write_page
-from .progress import digest, written
+from .progress import digest, digest_files
 from .record import RECORD, read_json, read_record
 from .tables import Columns, write_table
 
 UNFINISHED = ".unfinished"
 
 
+class FileInTheWay(InputError):
+    """Unlike other faults in the input, this one does not spoil the work that has been done."""
+
+
 class ResultFolder:
     """Refuses a folder that holds anything, unless `overwrite` is set, or `resume` for a run with the same `options`.
 
-    Then the files of an earlier run of the same command are replaced, and other files are left alone.
+    Then the files that an earlier run of the same command recorded are replaced. No other file is, and no input.
     """
 
     def __init__(
@@ -42,17 +49,20 @@ class ResultFolder:
         self._run = {"command": command, "options": options or {}}
         self._work = path / UNFINISHED
         self._aside, self._progress = self._work / "files", self._work / "progress"
+        self._replaced = self._work / "replaced.json"
         self._resumed = False
+        self._inputs: set[tuple[int, int]] = set()
+        self._digest = ""
+        self._unsynced: list[Path] = []
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, but --out names a folder.")
         self._created = not self.path.exists()
         self._work.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock = FileLock(self._work / "lock").acquire(timeout=0).lock
-        except Timeout:
-            raise InputError(f"Another run is writing to {self.path}.") from None
+        if (held := lock(self._work / "lock")) is None:
+            raise InputError(f"Another run is writing to {self.path}.")
+        self._lock = held
         try:
             self._open()
         except BaseException:
@@ -62,8 +72,27 @@ class ResultFolder:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Work is kept after an interruption. It would be no use after a fault in the input, unless it came earlier."""
-        self.resumable = self._has_progress() and not isinstance(error, SepdaError)
+        self.resumable = self._has_progress() and (isinstance(error, FileInTheWay) or not isinstance(error, SepdaError))
         self._close(keep=self.resumable or (self._resumed and self._has_progress()))
+
+    def begin(self, inputs: Iterable[str | os.PathLike[str] | None], results: Iterable[str] = ()) -> bool:
+        """Takes note of the files and images that the run reads. False if the folder has this run's results already.
+
+        `results` are names or patterns of files to come, so that one that is in the way is found before the work.
+        """
+        files = list(dict.fromkeys(file for source in inputs if source is not None for file in files_of(source)))
+        self._inputs, self._digest = set(map(_identity, files)), digest_files(files)
+        if self.finished and self._record().get("input_digest") != self._digest:
+            if not self.overwrite:
+                raise InputError(
+                    f"The input files have changed since the run in {self.path} finished, or it did not record them. "
+                    "Name another folder, or add --overwrite."
+                )
+            self.finished = False
+        for pattern in () if self.finished else ("report.html", RECORD, *results):
+            for file in self.path.glob(pattern):
+                self._require_free(file.relative_to(self.path).as_posix())
+        return not self.finished
 
     def progress(self, *inputs: Any) -> Path:
         """The folder in which to keep work for `--resume`. It must have been done on these same `inputs`."""
@@ -78,7 +107,13 @@ class ResultFolder:
 
     def file(self, name: str) -> Path:
         (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
+        self._unsynced.append(self._aside / name)
         return self._aside / name
+
+    def sync(self) -> None:
+        """Puts the files written so far on the disk, as must be done before a checkpoint counts on them."""
+        sync(filter(Path.exists, self._unsynced))
+        self._unsynced.clear()
 
     def image(self, stem: str) -> Path:
         return self.file(stem + self.suffix)
@@ -101,8 +136,16 @@ class ResultFolder:
         names = sorted(
             file.relative_to(self._aside).as_posix() for file in self._aside.rglob("[!.]*") if file.is_file()
         )
+        sync(self._aside / name for name in names)
+        spared = [name for name in self._earlier if self._is_input(self.path / name)]
+        for name in set(spared) & set(names):
+            self._require_free(name)
+        if spared:  # they are the user's from now on
+            with written(self._work / "spared.json") as partial:
+                partial.write_text(json.dumps({"files": spared}))
+        whole = record | self._run | {"input_digest": self._digest, "files": names}
         with written(self.file(RECORD)) as partial:
-            partial.write_text(json.dumps(record | self._run | {"files": names}, indent=1, allow_nan=False))
+            partial.write_text(json.dumps(whole, indent=1, allow_nan=False))
         self._publish(names)
 
     def _open(self) -> None:
@@ -110,6 +153,7 @@ class ResultFolder:
         same = self.resume and begun.exists() and read_json(begun) == self._run
         if complete.exists() and (same or self.overwrite):  # it was cut off while its files were moved in
             self._publish(read_record(complete)["files"])
+            del self._earlier
             same = False
         if same:
             self._resumed = True
@@ -126,6 +170,8 @@ class ResultFolder:
         if not (same and self._has_progress()):
             for folder in (self._progress, self._aside):
                 shutil.rmtree(folder, ignore_errors=True)
+            for file in (self._replaced, self._work / "spared.json"):
+                file.unlink(missing_ok=True)
             with written(begun) as partial:
                 partial.write_text(json.dumps(self._run))
 
@@ -135,20 +181,42 @@ class ResultFolder:
     def _has_progress(self) -> bool:
         return (self._aside / RECORD).exists() or any(self._progress.glob("*/*.npz"))
 
+    @cached_property
+    def _earlier(self) -> set[str]:
+        """The files that the last finished run recorded as its own."""
+        file = next(filter(Path.exists, (self.path / RECORD, self._replaced)), None)
+        names = [] if file is None else [RECORD, *map(str, read_record(file).get("files", []))]
+        return {name for name in names if (self.path / name).parent.resolve().is_relative_to(self.path.resolve())}
+
+    def _is_input(self, file: Path) -> bool:
+        return file.exists() and _identity(file) in self._inputs
+
+    def _require_free(self, name: str) -> None:
+        file = self.path / name
+        if self._is_input(file):
+            raise InputError(f"{file} is an input of this run, and a result would replace it. Name another folder.")
+        if os.path.lexists(file) and name not in self._earlier:
+            raise FileInTheWay(f"{file} has the name of a result, but no earlier run wrote it. Move it away.")
+
     def _publish(self, names: list[str]) -> None:
         """Can be cut off and run again. The folder has a record only while all of that record's files are there."""
+        waiting = [name for name in names if (self._aside / name).exists()]
+        for name in waiting:
+            self._require_free(name)
+        spared = self._work / "spared.json"
+        surplus = self._earlier - {RECORD, *names, *(read_json(spared)["files"] if spared.exists() else ())}
         shutil.rmtree(self._progress, ignore_errors=True)
-        replaced = self._work / "replaced.json"
         if (self.path / RECORD).exists():
-            (self.path / RECORD).replace(replaced)
-        if replaced.exists():  # left behind, the last run's surplus images would pass for part of this result
-            for name in set(map(str, read_record(replaced).get("files", []))) - set(names):
-                if (self.path / name).parent.resolve().is_relative_to(self.path.resolve()):
-                    (self.path / name).unlink(missing_ok=True)
-        for name in [*names, RECORD]:
-            if (self._aside / name).exists():
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._aside / name).replace(self.path / name)
+            (self.path / RECORD).replace(self._replaced)
+            sync([self._work])
+        for name in surplus:  # left behind, the last run's images would pass for part of this result
+            (self.path / name).unlink(missing_ok=True)
+        for name in waiting:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._aside / name).replace(self.path / name)
+        sync({(self.path / name).parent for name in names})
+        (self._aside / RECORD).replace(self.path / RECORD)
+        sync([self.path / RECORD])
 
     def _close(self, keep: bool) -> None:
         self._lock.release()
@@ -156,3 +224,9 @@ class ResultFolder:
             shutil.rmtree(self._work, ignore_errors=True)
             if self._created and not any(self.path.iterdir()):
                 self.path.rmdir()
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    """The same for every link to a file, and every spelling of its name."""
+    found = file.stat()
+    return found.st_dev, found.st_ino

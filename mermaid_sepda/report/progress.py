@@ -1,9 +1,9 @@
 """What an interrupted run leaves for its continuation: arrays in `.npz` files, each there in full or not at all."""
 
-import contextlib
 import hashlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..parallel import Client, in_order
+from .durable import written
 from .record import plain
-
-
-@contextlib.contextmanager
-def written(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is complete."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_arrays(path: Path, arrays: Sequence[Any]) -> None:
@@ -48,6 +36,17 @@ def digest(*parts: Any) -> str:
             total.update(np.ascontiguousarray(plain(part)).data)
             part = tuple(part.shape)
         total.update(repr(part).encode(errors="backslashreplace"))
+    return total.hexdigest()[:32]
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    """A fingerprint of the files' names and contents, in their order."""
+    total = hashlib.sha256()
+    for file in files:
+        total.update(os.fsencode(file.name) + b"\0")
+        with open(file, "rb", buffering=0) as opened:
+            while chunk := opened.read(2**18):
+                total.update(chunk)
     return total.hexdigest()[:32]
 
 

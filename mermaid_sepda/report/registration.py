@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import chdtri
 
 from ..geometry.spline import Spline
-from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
+from ..plugin.image_io import Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..uncertainty.posterior import Posterior
 from ..uncertainty.reading import nearest
 from ..uncertainty.registration import Registration
@@ -26,6 +27,16 @@ def _source_voxels(match: Registration, placement: Placement) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(np.moveaxis(index, -1, 0), np.float32))
 
 
+def _within(voxels: torch.Tensor, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Whether `voxels` `[d, *grid]` lie in an image of `shape`. Beyond it there is nothing to carry over."""
+    return np.asarray(np.all([abs(x + 0.5 - n / 2) <= n / 2 for x, n in zip(voxels.numpy(), shape, strict=True)], 0))
+
+
+def _to_source(placement: Placement) -> NDArray[Any]:
+    """`[d, d]`: takes errors found on the target's grid to the source's world, if the two have one unit."""
+    return placement.linear if placement.own.unit == placement.common.unit else np.eye(len(placement.matrix))
+
+
 def _inverse_on_source(match: Registration, placement: Placement) -> NDArray[Any]:
     """The inverse map on the grid of the source's file, in that grid's units."""
     inverse, own = torch.as_tensor(match.inverse_map).cpu(), placement.own
@@ -37,8 +48,9 @@ def _inverse_on_source(match: Registration, placement: Placement) -> NDArray[Any
 def add_match(
     folder: ResultFolder, match: Registration, source: Scan, placement: Placement, mask: NDArray[np.bool_] | None
 ) -> Findings:
-    geometry, target, jacobian = placement.common, plain(match.target), plain(match.jacobian)
-    warped = Spline(torch.from_numpy(source.data))(_source_voxels(match, placement)[None])[0].numpy()
+    geometry, target, voxels = placement.common, plain(match.target), _source_voxels(match, placement)
+    jacobian = plain(match.jacobian) * np.linalg.det(placement.linear)
+    warped = Spline(torch.from_numpy(source.data))(voxels[None])[0].numpy() * _within(voxels, source.data.shape)
     write_image(folder.image("warped"), warped, geometry)
     write_image(folder.image("jacobian"), jacobian, geometry)
     write_map(folder.field("displacement", geometry), plain(match.map), placement)
@@ -64,12 +76,14 @@ def add_match(
 
 
 def add_posterior(
-    folder: ResultFolder, post: Posterior, geometry: Geometry, mask: NDArray[np.bool_] | None
+    folder: ResultFolder, post: Posterior, placement: Placement, mask: NDArray[np.bool_] | None
 ) -> Findings:
-    sd, target = plain(post.sd), plain(post.match.target)
+    geometry, linear, target = placement.common, _to_source(placement).astype(np.float32), plain(post.match.target)
+    covariance = np.einsum("ij,...jk,lk->...il", linear, plain(post.covariance), linear, optimize=True)
+    sd = np.sqrt(np.einsum("...ii", covariance) / len(linear))
     region = foreground(target, mask)
     write_image(folder.image("displacement_sd"), sd, geometry)
-    write_covariance(folder.image("covariance/covariance"), plain(post.covariance), geometry)
+    write_covariance(folder.image("covariance/covariance"), covariance, geometry)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
     ellipses: Any = plot_ellipses(post, chart(5.8, 5.8, top=0.35)[1] if sd.ndim == 2 else None)
@@ -92,12 +106,12 @@ def add_labels(
     folder: ResultFolder,
     match: Registration,
     post: Posterior | None,
-    labels: NDArray[np.int32],
+    labels: NDArray[np.signedinteger[Any]],
     placement: Placement,
     seed: int,
 ) -> None:
-    geometry = placement.common
-    warped = nearest(torch.from_numpy(labels), _source_voxels(match, placement)).numpy()
+    geometry, voxels = placement.common, _source_voxels(match, placement)
+    warped = nearest(torch.from_numpy(labels), voxels).numpy() * _within(voxels, labels.shape)
     write_image(folder.image("warped_labels"), warped, geometry, labels=True)
     if post is not None:
         for value, chance in zip(*post.label_probabilities(placement.labels(labels), seed=seed), strict=True):
@@ -116,19 +130,21 @@ def add_landmarks(
 ) -> Findings:
     """Where target `points` lie in the source, with their 95% ellipses, and against `known` places if there are any."""
     source, target, unit = placement.own, placement.common, placement.common.unit
-    found = plain(match.transform(points))
+    found, linear = plain(match.transform(points)), _to_source(placement)
     columns: dict[str, Any] = {"name": names}
     for side, geometry, index in (("target", target, points), ("source", source, placement(found))):
         columns |= {f"{side}_{'xyz'[i]}": geometry.to_world(index)[:, i] for i in geometry.world_axes}
     findings, figures = {}, {}
     if known is not None:
-        misses = (placement.inverse(known) - found) * target.spacing
+        misses = (placement.inverse(known) - found) * target.spacing @ linear.T
         columns[f"error_{unit}"] = errors = np.linalg.norm(misses, axis=1)
         findings["Landmarks"] = f"mean error {errors.mean():.3g} {unit}"
         figures["mean_landmark_error"] = float(errors.mean())
     if post is not None:
-        ellipses = post.ellipses(points, placement_sd=placement_sd)
-        radii, axes = plain(ellipses.radii), plain(ellipses.axes)
+        ellipses = post.ellipses(points)
+        covariances = linear @ plain(ellipses.covariances) @ linear.T + placement_sd**2 * np.eye(len(linear))
+        variances, axes = (part[..., ::-1] for part in np.linalg.eigh(covariances))
+        radii = np.sqrt(variances.clip(0) * chdtri(len(linear), 1 - ellipses.level))
         columns |= {f"radius_{i + 1}_{unit}": radius for i, radius in enumerate(radii.T)}
         columns |= {f"long_axis_{'xyz'[i]}": axes[:, :, 0] @ target.directions[i] for i in target.world_axes}
         if known is not None:
