@@ -53,9 +53,9 @@ def test_a_fit_lists_what_it_left_out_and_settings_replace_its_noise(home, tmp_p
     printed = sepda_command("estimate", "template.nii.gz", scans, "--suffix", "T1", "--settings", chosen, "--out", fit)
     assert "8 subjects" in printed and "sample_seg.nii.gz, sample_x.png" in printed and "laplace" in printed
     assert record(fit)["unused_settings"] == [
+        "forward_model.smoother.multi_gaussian_stds",
         "laplace.alpha",
         "optimizer",
-        "forward_model.smoother.multi_gaussian_stds",
     ]
 
     chosen = settings(tmp_path, noise=NOISE | {"amplitudes": 0.002}, forward_model={"number_of_time_steps": 3})

@@ -38,7 +38,7 @@ def table(tmp_path):
         "baseline,followup,years\na.nii,é.nii,1.5\na.nii,c.nii,2",
         "\ufeffBaseline;Follow-up;Years\r\na.nii;é.nii;1,5\r\n;;\r\na.nii;c.nii;2\r\n",
         "Knee study\n\nid\tmonths\tfollow_up\tbaseline\n1\t18\té.nii\ta.nii\n2\t24\t.\\c.nii\ta.nii\n",
-        'baseline, followup, years,\na.nii , é.nii, "1,5",\n# second visit\na.nii,c.nii,2,\n',
+        'baseline, followup, years,\na.nii , é.nii, "1,5",\n# second visit\na.nii,c.nii,2,\nTotal,,3.5',
         "```csv\nbaseline,followup,years\na.nii,e\u0301.nii,1.5\na.nii,c.nii,2\n```",
     ],
 )
@@ -60,6 +60,7 @@ def test_pairs_as_people_save_them(table, text):
         ("baseline,followup,interval\na.nii,c.nii,1", "one of years"),
         ("baseline,followup,age (years)\na.nii,c.nii,1", "one of years"),
         ("baseline;followup;days\na.nii;c.nii;1.096", "line 2: days is '1.096', which may mean 1096 or 1.096"),
+        ("baseline;followup;days;v\na.nii;c.nii;457;0,5\na.nii;é.nii;1,096", "line 3: days is '1,096', which may"),
         ("baseline;followup;years\na.nii;c.nii;1,5\na.nii;é.nii;2.5", "line 3: years is '2.5', not a plain number"),
         (DATED + "a.nii,c.nii,01/02/2020,03/04/2021", "line 2: baselinedate is .*day or the month first"),
         (DATED + "a.nii,c.nii,13/02/2020,03/14/2021", "line 2: followupdate is .*another order"),
@@ -90,7 +91,7 @@ def test_text_comes_back_from_any_encoding(tmp_path_factory, name, encoding, end
         ("interval (years)", "1.096", "2", [1.096 * 365.25, 730.5]),  # 1096 years cannot be meant
         ("Interval [days]", "1.096", "457", [1096, 457]),
         ("days;volume", "1.096;0,5", "2.000;1", [1096, 2000]),
-        ("days;volume", "1.096;0.5", "457;1", [1.096, 457]),
+        ("days;volume", "1.096;0.5", "4;1", [1.096, 4]),
         ("days", "1.096,5", "1 200", [1096.5, 1200]),
         ("days", "1,096", "2,5", [1.096, 2.5]),
         ("age (years);TimeInWeeks", "71;2", "80;3", [14, 21]),

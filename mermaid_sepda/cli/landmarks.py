@@ -96,7 +96,11 @@ def _fiducials(path: Path) -> tuple[list[str], Floats]:
     columns = re.split("[,;\t]", header.get("columns", FCSV_COLUMNS))
     delimiter = ";" if ";" in header.get("columns", "") else ","
     lines = enumerate(csv.reader(text.split("\n"), delimiter=delimiter), 1)
-    rows = {line: [cell.strip() for cell in row] for line, row in lines if any(row) and not row[0].startswith("#")}
+    rows = {
+        line: [cell.strip() for cell in row]
+        for line, row in lines
+        if "".join(row).strip() and not row[0].startswith("#")
+    }
     table = Table(path, [column.strip() for column in columns], rows, delimiter)
     points = np.array([list(table.numbers(axis, 1e3).values()) for axis in "xyz"]).T
     labels = table.texts("label", optional=True).values() if "label" in table.header else [""] * len(rows)

@@ -21,7 +21,7 @@ def unused_settings(whole: Mapping[str, Any], sections: Mapping[str, Section], r
     found = [name.removeprefix(f"{ROOT}.") for name in _outside(whole, "", taken)]
     if SMOOTHER in read and whole:
         found += [f"{SMOOTHER}.{key}" for key in unread_smoother_keys(whole["model"]["registration_model"])]
-    return found
+    return sorted(found)
 
 
 def _outside(entries: Mapping[str, Any], prefix: str, taken: set[str]) -> Iterator[str]:

@@ -33,8 +33,8 @@ def as_number(cell: Any, mark: str) -> float:
 def decimal_mark(column: Mapping[int, str], table: Iterable[str], delimiter: str, limit: float) -> str:
     """The point or the comma, by the first of these that tells.
 
-    The column's own cells; which reading stays within `limit`; the rest of the `table`; whole numbers in the hundreds
-    beside what would be thousands; and the delimiter, unless that would make thousands.
+    The column's own cells; which reading stays within `limit`; the rest of the `table`, and whole numbers in the
+    hundreds beside what would be thousands, if those two agree; and the delimiter, unless that would make thousands.
     """
     if marks := _unmistakable(column.values()):
         return marks[0]
@@ -44,11 +44,13 @@ def decimal_mark(column: Mapping[int, str], table: Iterable[str], delimiter: str
     found = "," if "," in column[doubtful[0]] else "."
     if any(abs(as_number(text, OTHER[found])) > limit for text in column.values()):
         return found
-    if len(set(marks := _unmistakable(table))) == 1:
-        return marks[0]
+    signs = set(_unmistakable(table))
+    signs = signs if len(signs) == 1 else set()
     if (delimiter, found) != (",", ".") and any(re.fullmatch(r"\d{3}", text) for text in column.values()):
-        return OTHER[found]
-    if found == USUAL[delimiter] or math.isnan(as_number(column[doubtful[0]], found)):
+        signs.add(OTHER[found])
+    if len(signs) == 1:
+        return signs.pop()
+    if (not signs and found == USUAL[delimiter]) or math.isnan(as_number(column[doubtful[0]], found)):
         return found
     thousands, decimal = (as_number(column[doubtful[0]], mark) for mark in (OTHER[found], found))
     advice = f"Write {thousands:.0f}, or {column[doubtful[0]]}0 for the fraction."

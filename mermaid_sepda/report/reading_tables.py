@@ -125,7 +125,10 @@ def _sheets(path: Path) -> list[tuple[str, list[list[Any]]]]:
 
 
 def _has_data(row: list[Any]) -> bool:
+    """Not if it is empty, a comment, or a spreadsheet's sum of the rows above it."""
     texts = list(map(str, row))
+    if texts and texts[0].lower().rstrip(":") in ("total", "sum"):
+        return False
     return any(texts[1:]) or bool(texts and texts[0] and not texts[0].startswith(("#", "```")))
 
 
