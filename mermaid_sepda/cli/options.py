@@ -47,7 +47,7 @@ class SettingsFile:
             raise InputError(f"{path} is not a mermaid settings file: it has no model.registration_model.")
         settings = cls(path, model["registration_model"], whole)
         with settings.blamed():
-            check_smoother(settings.model)
+            check_smoother({"smoother": whole.get("smoother") or model.get("smoother")} | settings.model)
         settings.all_sections()
         return settings
 

@@ -59,11 +59,11 @@ class Section(BaseModel):
 
 
 def check_places(entries: Mapping[str, Any], where: str = "") -> None:
-    """Refuses one of our sections anywhere but in `ROOT`, where nothing would read it. `where` names `entries`."""
+    """Refuses a section that is read only in `ROOT` and stands elsewhere. `where` names `entries`."""
     for key, value in entries.items():
         name = f"{where}.{key}".lstrip(".")
         if isinstance(value, Mapping) and any(is_given(*item) for item in value.items()) and is_given(key, value):
-            if key.lower() in SECTIONS and where != ROOT:
+            if (key.lower() in SECTIONS and where != ROOT) or name in ("forward_model", "model.forward_model"):
                 raise InputError(f'Setting {name}: "{key}" belongs in {ROOT}.')
             check_places(value, name)
 

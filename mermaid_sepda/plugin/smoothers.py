@@ -15,7 +15,11 @@ from .sections import ROOT, hint, is_given
 
 VARYING = ("learned_multiGaussianCombination", "localAdaptive")
 _ADVICE = "Use multiGaussian, gaussian, gaussianSpatial or diffusion, or an adaptive smoother that is not optimised."
-_ADAPTIVE = ("gaussian_std_min", "gaussian_weight_min", "optimize_over_", "start_optimize_over_", "omt_")
+_LEARNING = (  # how the keys start that only matter to a smoother that is optimised
+    *("gaussian_std_min", "gaussian_weight_min", "optimize_over_", "start_optimize_over_", "omt_", "deep_smoother"),
+    *("scale_global_parameters", "evaluate_but_do_not_", "freeze_parameters", "use_multi_gaussian_regularization"),
+    *("only_use_smallest_", "load_dnn_parameters_", "preweight_input_range_"),
+)
 KEYS = {
     "diffusion": ("iter",),
     "gaussianSpatial": ("k_sz_h",),
@@ -37,16 +41,17 @@ def check_smoother(model: Mapping[str, Any]) -> None:
     forward = _given(model.get("forward_model"), f"Setting {ROOT}.forward_model")
     smoother = _given(forward.get("smoother"), WHERE)
     if not smoother and is_given("smoother", model.get("smoother")):
-        raise InputError(f'Setting {ROOT}.smoother: "smoother" belongs in {ROOT}.forward_model.')
+        raise InputError(f'Setting "smoother" belongs in {ROOT}.forward_model.')
     for key in forward.keys() - {"smoother"}:
-        if key in SHAPING or get_close_matches(key.lower(), ["smoother"], 1, 0.75):
+        if key in SHAPING or get_close_matches(key.lower(), ["smoother"], 1, 0.65):
             raise InputError(f'Setting {ROOT}.forward_model: unknown key "{key}". Did you mean it as or in "smoother"?')
     name = smoother.get("type", "multiGaussian")
     if name not in KEYS:  # it is refused when it is made, unless it is another plugin's
         return
+    valid = ["type", *KEYS[name]]
     for key in smoother.keys() - {"type", *SHAPING}:
-        if not key.startswith(_ADAPTIVE) and get_close_matches(key.lower(), ["type", *SHAPING], 1):
-            raise InputError(f'{WHERE}: unknown key "{key}".{hint(key, ["type", *SHAPING])}')
+        if not key.startswith(_LEARNING):
+            raise InputError(f'{WHERE}: unknown key "{key}".{hint(key, valid)} The valid keys are {", ".join(valid)}.')
     if (others := smoother.keys() & SHAPING) and not others & set(KEYS[name]):
         raise InputError(f'{WHERE}: type "{name}" does not read "{min(others)}", but "{KEYS[name][0]}".')
 

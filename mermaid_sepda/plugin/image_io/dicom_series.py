@@ -2,8 +2,9 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ def read_dataset(path: Path) -> Any:
         raise InputError(f"{path} is empty.")
     try:
         dataset = pydicom.dcmread(path, force=True, defer_size=2**12)
+        int(dataset.get("NumberOfFrames") or 1)  # values are parsed only when they are asked for
     except Exception as error:  # whatever struct, zlib or pydicom makes of a damaged file
         raise InputError(f"{path} cannot be read: it is cut short or damaged ({error}).") from error
     kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
@@ -65,30 +67,38 @@ def has_image(dataset: Any) -> bool:
 
 def sorted_into_series(files: Iterable[Path]) -> tuple[list[Series], list[Path]]:
     """The series in the order of their first files, and the files that hold no image, such as reports."""
-    groups: dict[tuple[str, str], list[tuple[Path, Any]]] = {}
+    groups: dict[tuple[str, str], list[tuple[Series, str]]] = {}
     others = []
     with warnings.catch_warnings(action="ignore"):  # of values that break the standard
         for file in files:
-            dataset = read_dataset(file)
-            if has_image(dataset):
+            if has_image(dataset := read_dataset(file)):
                 key = str(dataset.get("PatientID")), dataset.get("SeriesInstanceUID") or str(file.parent)
-                groups.setdefault(key, []).append((file, dataset))
+                groups.setdefault(key, []).append((_alone(file, dataset), str(dataset.get("ImagePositionPatient"))))
             else:
                 others.append(file)
-        folders = [members[0][0].parent for members in groups.values()]
-        return [_series(members, folders.count(members[0][0].parent) == 1) for members in groups.values()], others
+    sharing = Counter(members[0][0].path.parent for members in groups.values())
+    return [_joined(members, sharing[members[0][0].path.parent] == 1) for members in groups.values()], others
 
 
-def _series(members: list[tuple[Path, Any]], alone: bool) -> Series:
-    files, datasets = zip(*members, strict=True)
-    first = datasets[0]
-    description = str(first.get("SeriesDescription") or first.get("ProtocolName") or first.get("Modality") or "")
+def _alone(file: Path, dataset: Any) -> Series:
+    description = str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or dataset.get("Modality") or "")
     return Series(
-        path=files[0].parent if alone and len(files) > 1 else files[0],
-        files=files,
-        places=len({str(dataset.get("ImagePositionPatient")) for dataset in datasets}),
-        volume=len(files) > 1 or int(first.get("NumberOfFrames") or 1) > 1 or "MOSAIC" in str(first.get("ImageType")),
-        scout=bool(SCOUT.search(description)) or all("LOCALIZER" in str(d.get("ImageType")) for d in datasets),
-        session=(str(first.get("PatientID") or ""), str(first.get("StudyInstanceUID"))),
+        path=file,
+        files=(file,),
+        places=1,
+        volume=int(dataset.get("NumberOfFrames") or 1) > 1 or "MOSAIC" in str(dataset.get("ImageType")),
+        scout=bool(SCOUT.search(description)) or "LOCALIZER" in str(dataset.get("ImageType")),
+        session=(str(dataset.get("PatientID") or ""), str(dataset.get("StudyInstanceUID"))),
         description=description,
     )
+
+
+def _joined(members: list[tuple[Series, str]], own_folder: bool) -> Series:
+    """From each file as a series of its own, with its position."""
+    parts, places = zip(*members, strict=True)
+    first: Series = parts[0]
+    if len(parts) == 1:
+        return first
+    path, files = first.path.parent if own_folder else first.path, tuple(part.path for part in parts)
+    scout = all(part.scout for part in parts)
+    return replace(first, path=path, files=files, places=len(set(places)), volume=True, scout=scout)
