@@ -10,6 +10,7 @@ import mermaid_sepda as sepda
 from mermaid_sepda.plugin import image_io as io
 from tests.cli_cases import GEOMETRY, NOISE, contents, furnish, record, rows, sepda_command
 from tests.file_cases import TURN, save_series
+from tests.mermaid_cases import register
 
 SAMPLE = "drawn/images/sample_0000.nii.gz"
 
@@ -124,6 +125,13 @@ def test_results_agree_with_the_displacement_under_every_alignment(home, tmp_pat
     (point,) = rows(tmp_path / "out/landmarks.csv")
     miss = np.hypot(float(point["source_x"]) - known[0], float(point["source_y"]) - known[1])
     assert float(point["error_mm"]) == pytest.approx(miss, abs=1e-3) and miss == pytest.approx(5, abs=0.5)
+
+
+@pytest.mark.parametrize("model", ["sepda_moment", "epdiff_laplace"])
+def test_a_mermaid_script_is_told_of_a_misplaced_section(tmp_path, model):
+    images = np.random.default_rng(0).random((1, 16, 16), "float32")
+    with pytest.raises(sepda.InputError, match='"noise" belongs in'):
+        register(images, images, np.full(2, 1 / 15), settings(tmp_path, {"noise": NOISE}, type=model))
 
 
 def test_labels_are_exact_and_stay_within_what_the_source_shows(home, tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from ..errors import InputError
 from .seams import at_full_resolution, make_ready, model_name, wraps
+from .sections import check_places
 
 NAME = "epdiff_laplace"
 
@@ -42,6 +43,7 @@ def adapt(module: Any) -> None:
     @wraps(single, "set_model")
     def _(original: Any, self: Any, modelName: str) -> None:
         if modelName == NAME:  # The model has a coarse grid of its own, and always gives a map.
+            check_places(self.params.ext)
             self.useMap = True
             at_full_resolution(self)
         original(self, modelName)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..errors import ConvergenceError
 from .factory import NOISE_MODELS
 from .seams import at_full_resolution, make_ready, model_name, wraps
+from .sections import check_places
 
 _OUTER: ContextVar[Any] = ContextVar("outer_optimizer", default=None)
 """The multi-scale, batch or consensus optimizer that is running."""
@@ -104,6 +105,7 @@ def _adapt_single_scale(module: Any) -> None:
     @wraps(single, "set_model")
     def _(original: Any, self: Any, modelName: str) -> None:
         if modelName in NOISE_MODELS:
+            check_places(self.params.ext)
             _use_images(self)
             at_full_resolution(self)
         original(self, modelName)
