@@ -184,6 +184,7 @@ def test_torch_and_numpy_are_unchanged_for_other_code():
     torch.save({"code": print}, "unsafe.pt")
     with pytest.raises(pickle.UnpicklingError):  # also on torch 2.5, where the default is to run it
         optimizers.torch.load("unsafe.pt")
-    with pytest.raises(TypeError, match="verbose"):
-        torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1)]), verbose=True)
+    if torch.__version__ >= "2.7":  # which dropped the argument
+        with pytest.raises(TypeError, match="verbose"):
+            torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD([torch.zeros(1)]), verbose=True)
     assert not hasattr(np, "asscalar")
