@@ -6,7 +6,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydicom import uid
 
@@ -19,6 +19,7 @@ ROUNDED = 0.6  # the files hold whole numbers; a tenth of a millimetre is worth 
 
 
 @settings(max_examples=12)
+@example(steps=[1.5, 2, 1.5], tilt=0)
 @given(steps=st.lists(st.sampled_from([1.5, 2, 3, 6]), min_size=3, max_size=7), tilt=st.sampled_from([0, 0.3, 12, -28]))
 def test_slices_lie_where_they_say_whatever_their_spacing_and_tilt(tmp_path_factory, steps, tilt):
     along = TURN @ [0, np.tan(np.radians(tilt)), 1]

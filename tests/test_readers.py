@@ -1,6 +1,7 @@
 """The geometry, units and values that each format's own statement gives."""
 
 import gzip
+import shutil
 import struct
 import tracemalloc
 
@@ -201,6 +202,19 @@ def test_pictures_are_turned_as_viewers_show_them(tmp_path, orientation):
     assert scan.geometry.unit == "px"
 
 
+def test_colours_become_luminance_however_they_are_stored(tmp_path):
+    colours = np.moveaxis(PIXELS[:3], 0, -1)
+    Image.fromarray(colours).convert("CMYK").save(tmp_path / "a.tif")
+    nrrd.write(str(tmp_path / "a.nrrd"), colours.T, {"kinds": ["vector", "domain", "domain"], "encoding": "raw"})
+    shutil.copyfile(tmp_path / "a.nrrd", tmp_path / "padded.nrrd")
+    with open(tmp_path / "padded.nrrd", "ab") as file:
+        file.write(bytes(8))
+    header = "NDims = 2\nDimSize = 7 6\nElementNumberOfChannels = 3\nElementType = MET_UCHAR\nElementDataFile = LOCAL\n"
+    (tmp_path / "a.mha").write_bytes(header.encode() + colours.tobytes())
+    for name in ("a.tif", "a.nrrd", "padded.nrrd", "a.mha"):
+        assert io.read_image(tmp_path / name).data == pytest.approx(colours @ [0.2125, 0.7154, 0.0721], abs=1e-3)
+
+
 def test_a_colour_png_keeps_16_bits(tmp_path):
     grey = PIXELS[0].astype("uint16") + 1000
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.stack([grey] * 3, -1)))
@@ -261,7 +275,7 @@ def test_a_small_file_that_claims_gigabytes_is_refused_before_they_are_allocated
     (tmp_path / "a.img").write_bytes(bytes(56))
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-        with pytest.raises(InputError, match="cut short" if name == "a.nrrd" else "header claims"):
+        with pytest.raises(InputError, match="header claims"):
             io.read_image(tmp_path / name)
     tracemalloc.start()  # now that the readers are loaded
     for name in files:

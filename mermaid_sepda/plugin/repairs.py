@@ -121,7 +121,8 @@ def _fourier_extensions(module: Any) -> None:
 def _fileio(module: Any) -> None:
     """Images arrive as ITK's subclass of `ndarray`, which mermaid's own type checks refuse.
 
-    `np.lib.pad` is gone too, and ITK's Python classes lack some scalar types, such as int64: those are read as double.
+    `np.lib.pad` is gone too, and ITK's Python classes lack some types, such as int64 or vectors of bytes: those are
+    read as floats.
     """
     itk = module.itk
 
@@ -129,9 +130,13 @@ def _fileio(module: Any) -> None:
         try:
             return itk.imread(name)
         except TypeError as error:
-            if "itk.Image is not wrapped" not in str(error) or "Vector[" in str(error).splitlines()[0]:
+            if "is not wrapped" not in str(error):
                 raise
-            return itk.imread(name, itk.D)
+        found = itk.ImageIOFactory.CreateImageIO(name, itk.CommonEnums.IOFileMode_ReadMode)
+        found.SetFileName(name)
+        found.ReadImageInformation()
+        count = found.GetNumberOfComponents()
+        return itk.imread(name, itk.D if count == 1 else itk.Vector[itk.F, count])
 
     module.itk = _Overlay(itk, imread=imread)
     module.np = _Overlay(np, lib=_Overlay(np.lib, pad=np.pad))

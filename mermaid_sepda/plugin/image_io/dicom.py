@@ -15,7 +15,7 @@ from .scan import Floats
 from .stored import Stored, check_size, geometry_of, plain_geometry
 
 SAME_PLACE = 0.01  # of a pixel
-ROUNDING = 0.1  # of a voxel: positions are decimal text, often with few digits
+ROUNDING = 0.02  # mm: positions are decimal text, often with two digits
 GAP = 1.5  # slices are missing where the step is this much longer than the steps beside it and than a slice is thick
 
 
@@ -35,7 +35,7 @@ def read_dicom(name: object, files: Sequence[Path]) -> Stored:
     step = (places[-1] - places[0]) / (len(places) - 1) if len(places) > 1 else normal * (first.thickness or 1)
     depths = (places - places[0]) @ normal / (step @ normal)
     astray = places[0] + depths[:, None] * step - np.array([[*map(_place, level)] for level in levels]).swapaxes(0, 1)
-    if np.linalg.norm(astray, axis=-1).max() > max(pixel / 2, ROUNDING * np.linalg.norm(step)):
+    if np.linalg.norm(astray, axis=-1).max() > pixel / 2:
         raise InputError(f"{name} is a DICOM series whose slices do not lie along one line.")
     sides = (*first.values.shape[:0:-1], len(levels))
     check_size(name, (*sides, len(levels[0])), len(first.values))
@@ -45,7 +45,7 @@ def read_dicom(name: object, files: Sequence[Path]) -> Stored:
     else:
         geometry = geometry_of(sides, places[0], np.column_stack([in_plane, step]), declared=True)
     stored = Stored(values, geometry, "colour", first.palette, notes=notes)
-    if abs(depths - np.arange(len(depths))).max() < ROUNDING:
+    if abs(depths - np.arange(len(depths))).max() < np.clip(ROUNDING / np.linalg.norm(step), 0.01, 0.1):  # of a step
         return stored
     steps, thick = np.diff(places @ normal), np.array([level[0].thickness for level in levels])
     return replace(stored, depths=depths, gaps=_gaps(steps, thick))

@@ -44,8 +44,8 @@ def read_with_itk(path: Path) -> Stored:
     space = axes[:3]
     steps = np.array([np.multiply(found.GetDirection(i)[: len(space)], found.GetSpacing(i)) for i in space]).T
     geometry = geometry_of(sides[:3], [found.GetOrigin(i) for i in space], steps)
-    named = found.GetPixelTypeAsString(found.GetPixelType()).startswith("rgb")
-    colour = components in (3, 4) and (named or found.GetComponentSize() == 1)
+    colour = found.GetPixelTypeAsString(found.GetPixelType()).startswith("rgb")
+    values = values.astype(np.uint8) if components > 1 and found.GetComponentSize() == 1 else values
     values = values.reshape(components, -1, *geometry.size).swapaxes(0, 1)
     return Stored(values, geometry, "colour" if colour else "vector")
 

@@ -1,5 +1,6 @@
 """NRRD files, with pynrrd. ITK ignores their units, and cannot read a list of images or a slice in 3D space."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -31,12 +32,13 @@ def read_nrrd(path: Path) -> Stored:
         if sum(sizes[axis] > 1 for axis in others) > 1:
             raise InputError(f"{path} has axes that are neither an image's, a time series' nor a vector field's.")
         geometry = _geometry(header, axes, path)
-        data = companions(path)
-        if header["encoding"] == "hex" or len(data) > 1:  # which pynrrd does not implement
-            values = read_with_itk(path).values.swapaxes(0, 1)
-        else:
-            header |= {"datafile": str(data[0].absolute())} if data else {}  # with any accents in its name
-            values = nrrd.read_data(header, file, str(path)).transpose(others + axes[::-1])
+        data, values = companions(path), None
+        header |= {"datafile": str(data[0].absolute())} if data else {}  # with any accents in its name
+        if len(data) < 2:
+            with contextlib.suppress(nrrd.NRRDError):
+                values = nrrd.read_data(header, file, str(path)).transpose(others + axes[::-1])
+    if values is None:  # pynrrd lacks hex, a file for each slice, and padding after the data
+        values = read_with_itk(path).values.swapaxes(0, 1)
     kind = next((kinds[axis] for axis in others if sizes[axis] > 1), "vector")
     components: Any = "colour" if "color" in kind else "list" if kind in SERIES else "vector"
     values = values.reshape(1, math.prod(sizes[axis] for axis in others), *geometry.size)

@@ -34,6 +34,8 @@ def opened(path: str | PathLike[str]) -> Stored:
         raise
     except Exception as error:  # each library has its own
         raise InputError(f"{path} cannot be read: {_cause(error)}") from error
+    if stored.components == "vector" and stored.values.shape[1] in (3, 4) and stored.values.itemsize == 1:
+        stored = replace(stored, components="colour")  # SimpleITK saves colours as plain vectors
     geometry = stored.geometry
     if stored.values.dtype.kind not in "biuf":
         raise InputError(

@@ -33,9 +33,13 @@ def read_tiff(path: Path) -> Stored:
         palette = page.colormap.T / (257 if page.colormap.max() > 255 else 1) if mapped else None
         colour = sizes["S"] >= 3 and page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
         alphas = sum(extra != tifffile.EXTRASAMPLE.UNSPECIFIED for extra in page.extrasamples)
+        inks = page.photometric == tifffile.PHOTOMETRIC.SEPARATED and sizes["S"] == 4 and values.dtype.kind == "u"
     order = sorted(range(len(roles)), key=lambda axis: "TCSZYX".index(roles[axis]))
     values = values.transpose(order).reshape(*sizes.values())[:, :, : 3 if colour else sizes["S"] - alphas]
     values = upright(values.reshape(sizes["T"], -1, *values.shape[3 + (sizes["Z"] == 1) :]), orientation)
+    if inks:  # CMYK
+        light = np.invert(values)
+        values, colour = light[:, :3] * (light[:, 3:] / np.float32(np.iinfo(light.dtype).max)), True
     if values.shape[1] > MOST_CHANNELS:
         raise InputError(
             f"{path} says that it has {values.shape[1]} channels. Save the one to use, or, if they are slices, "
