@@ -60,7 +60,7 @@ class Appearance:
 
 
 def _shells(grid: Grid, like: Tensor) -> Tensor:
-    """Of each coefficient of a real Fourier transform. They are narrowest for long waves, where spectra are steepest."""
+    """Of each coefficient of a real Fourier transform. They are narrowest for long waves, where spectra are steep."""
     waves = [np.fft.fftfreq(n, h) for n, h in zip(grid.shape, grid.step, strict=True)]
     waves[-1] = np.fft.rfftfreq(grid.shape[-1], grid.step[-1])
     squares = reduce(np.add.outer, [np.float32(k**2) for k in waves])

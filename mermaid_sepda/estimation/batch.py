@@ -22,7 +22,7 @@ TOLERANCE = 0.08
 """In nats for each degree of freedom. What is left is then 0.4 posterior standard deviations, before a last step."""
 ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
 FAR_OFF, STRAGGLING = 2.0, 3.0
-"""Times the expected squared residual: where a typical edge starts to count as outlying, and where one is left behind."""
+"""Times the expected squared residual: where edges start to count as outlying, and where a subject is left behind."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def converge(shared: Sweep | Hessian, own: Tensor | None, start: Tensor, *subjec
 def expectation(
     shared: Sweep | Hessian, own: Tensor | None, start: Tensor, probes: Tensor, *subjects: Tensor
 ) -> Results:
-    """Then what the hyperparameters are updated from: the comparison, what is recovered of `probes`, and the degrees."""
+    """Then what updates the hyperparameters: the comparison, what is recovered of `probes`, and the degrees."""
     hessian = _hessian(shared, own, *subjects)
     found, at = solve(hessian, hessian.problem(*subjects), start)
     recovered = hessian.recovered(probes) * len(found)

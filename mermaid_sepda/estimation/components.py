@@ -3,7 +3,7 @@
 Group g has `counts` vectors whose outer products add up to `scatter`, each with covariance sum(variance_j K_gj).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -30,10 +30,7 @@ class Components:
     def fitted(self, free: Bool[Tensor, " q"]) -> Self:
         """At the most likely non-negative variances, from the present ones. Those not `free` are zero."""
 
-        def at(variances: Tensor) -> Self:
-            return type(self)(self.kernels, self.fixed, self.scatter, self.counts, variances)
-
-        return newton(at, self.variances * free, lambda _: TOLERANCE, free)[1]
+        return newton(lambda x: replace(self, variances=x), self.variances * free, lambda _: TOLERANCE, free)[1]
 
     @cached_property
     def _factor(self) -> tuple[Tensor, bool]:

@@ -1,4 +1,4 @@
-"""Learns noise fields from the cohort itself: registers it by flows, and estimates the covariance of their velocities."""
+"""Learns noise fields from the cohort: registers it by flows, and estimates the covariance of their velocities."""
 
 from dataclasses import dataclass, replace
 from functools import partial

@@ -75,8 +75,8 @@ def _across_subjects(dataset: Dataset, noise: Noise, length: float, poses: Poses
         state = state.swept(tasks.converge, others)[0].recentred(everyone, [1] * grid.dim)
     state, results = state.swept(tasks.converge, everyone, progress=partial(_report, dataset))
 
-    hessian, groups = state.hessian(), []
-    short = _short_scans(state)
+    groups: list[Observations] = []
+    hessian, short = state.hessian(), _short_scans(state)
     for subjects in [sorted(set(everyone) - set(short)), *[[i] for i in short]]:
         own = hessian if not groups else replace(hessian, weight=state.scale.observe(dataset.images, subjects)[1])
         groups.append(
@@ -142,14 +142,15 @@ def _short_scans(state: Groupwise) -> list[int]:
     partial_scans = [i for i, flag in enumerate(stack.partial) if flag]
     if not partial_scans:
         return []
-    reference = state.hessian().reference
+    hessian = state.hessian()
+    reference = hessian.reference
     edges = reference.spline.value_and_gradient(reference.positions)[1].square().sum(1).flatten()
     shares = torch.cat([state.scale.observe(stack, b)[1].flatten(1) @ edges for b in stack.batches(partial_scans)])
     usual = (
         shares.median()
         if len(partial_scans) > len(stack) / 2
-        else shares.max().clamp_min(state.weight.flatten() @ edges)
-    )  # type: ignore[union-attr]
+        else shares.max().clamp_min(hessian.weight.flatten() @ edges)
+    )
     return [i for i, share in zip(partial_scans, shares, strict=True) if share < SAME_COVERAGE * usual]
 
 

@@ -15,11 +15,11 @@ from .pose import LARGE, Poses, Thumbnails, centred
 from .stack import ImageStack
 
 SAME, NEARLY_SAME = 1e-5, 0.02
-"""A copy differs by rounding: by under the first in standard deviations, or the second of the usual nearest distance."""
+"""A copy differs by rounding: under the first in standard deviations, or the second of the usual nearest distance."""
 SAMPLE = 48
 """Images from which the typical one is chosen."""
 UNUSUAL, POOR = 2.5, 0.3
-"""An image gets a closer look if its reference leaves this many times the usual share of it unexplained, or this share."""
+"""An image is looked at closely if its reference leaves this many times the usual share unexplained, or this share."""
 UNLIKE = 0.3
 """Of the usual correlation inside the anatomy. The most extreme of 346 ageing brains keep more."""
 FAR_BETTER = 0.6
@@ -134,7 +134,7 @@ def find_strays(
 
 
 def resemblance(thumbnails: Thumbnails, references: Tensor, poses: Poses) -> tuple[Tensor, Tensor]:
-    """The share of each placed image that its reference leaves unexplained, and their correlation inside the anatomy."""
+    """The share of each placed image that its reference leaves unexplained, and their correlation in the anatomy."""
     still = torch.equal(poses, identity(thumbnails.level.grid.dim, poses).expand_as(poses))
     placed = thumbnails if still else thumbnails.placed(poses)
     interior = thumbnails.anatomy(references.mean(0, keepdim=True), eroded=3)

@@ -1,7 +1,6 @@
 """Turns an estimator's findings into a fitted model, with a row for every image that was given."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -103,7 +102,7 @@ def _modes(found: Findings, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
 def _in_kind(noise: Noise, dataset: Dataset) -> Noise:
     """With NumPy arrays in place of the tensors that were fitted, unless the images came as tensors."""
     terms = [
-        replace(term, **{k: dataset.out(x) for k, x in term.arguments().items() if isinstance(x, Tensor)})
+        type(term)(**{key: dataset.out(x) if isinstance(x, Tensor) else x for key, x in term.arguments().items()})
         for term in noise.terms
-    ]  # type: ignore[type-var]
+    ]
     return sum(terms[1:], terms[0])

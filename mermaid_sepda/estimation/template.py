@@ -16,7 +16,7 @@ from .space import Scale, observe
 from .stack import ImageStack
 
 OUTSIDE = 1e-3
-"""The weight of a subject beyond its own border, where it goes on at its border values: they count if nothing else does."""
+"""The weight of a subject beyond its own border, whose values go on there: they count if nothing else does."""
 
 
 def unwarped_mean(

@@ -23,7 +23,7 @@ SQUARINGS = 4
 """A threefold change of length then starts from steps of 7%, and is followed to 4%."""
 NODES_PER_KNOT = 1.5
 HELD_WAVES = 0.75
-"""Of the shortest wave that the points could hold. Shorter ones are left out, since the images there are too blurred."""
+"""Of the shortest wave that the points could hold. The images there are too blurred to show shorter ones."""
 
 
 @dataclass(frozen=True, eq=False)
