@@ -5,12 +5,13 @@ The start-up hook imports this module in every interpreter, so each public name 
 
 from .plugin import hook
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # type checkers take this name as true; importing `typing` would cost more than the whole hook
 if TYPE_CHECKING:
     from .api.estimate import estimate as estimate
     from .api.fit import Fit as Fit
+    from .api.fit import load_fit as load_fit
     from .api.results import fitted_noise as fitted_noise
     from .api.results import noise_fit as noise_fit
     from .dynamics.moments import Moments as Moments
@@ -32,10 +33,15 @@ if TYPE_CHECKING:
     from .noise.lattices import square_lattice as square_lattice
     from .plugin.examples import example_settings as example_settings
     from .plugin.laplace_intake import posterior as posterior
+    from .registration.likelihood import Likelihood as Likelihood
     from .registration.register import Registration as Registration
     from .registration.register import register as register
+    from .report.model_figures import plot_modes as plot_modes
+    from .report.model_figures import plot_variability as plot_variability
     from .report.record import load_noise as load_noise
     from .report.result import load_result as load_result
+    from .report.uncertainty import plot_ellipses as plot_ellipses
+    from .report.uncertainty import plot_spectrum as plot_spectrum
     from .uncertainty.posterior import Posterior as Posterior
 
 _HOMES = {
@@ -48,6 +54,12 @@ _HOMES = {
     "SepdaError": "errors",
     "estimate": "api.estimate",
     "Fit": "api.fit",
+    "load_fit": "api.fit",
+    "plot_ellipses": "report.uncertainty",
+    "plot_spectrum": "report.uncertainty",
+    "plot_modes": "report.model_figures",
+    "plot_variability": "report.model_figures",
+    "Likelihood": "registration.likelihood",
     "GaussianKernel": "geometry.kernel",
     "SobolevKernel": "geometry.kernel",
     "BSplineNoise": "noise.families",

@@ -18,7 +18,7 @@ import json, resource, sys
 from mermaid_sepda.cli import estimate, register, simulate
 from mermaid_sepda.cli.main import main
 
-estimate.read_images("template.nii.gz")
+estimate.read_with_gaps("template.nii.gz")
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
 for arguments in json.loads(sys.argv[1]):

@@ -50,7 +50,7 @@ def test_noise_is_stored_in_the_world_and_follows_the_anatomy_to_another_grid(tm
 def test_noise_that_does_not_fit_is_refused(tmp_path):
     far = Geometry(SLICE.size, SLICE.origin + 500, SLICE.steps)
     cases = [
-        (NOISES[0], {"version": 2}, None, "version 2"),
+        (NOISES[0], {"version": 3}, None, "version 3"),
         (NOISES[0], {"noise": {"type": "gaussian", "amplitudes": "0.1"}}, None, "amplitudes"),
         (NOISES[0], {}, Geometry.of((8, 8, 8)), "2D"),
         (NOISES[0], {}, far, "outside"),
@@ -138,11 +138,11 @@ def test_planes_look_the_same_however_the_file_is_stored(order, flips):
     other = Geometry(
         tuple(np.array(volume.shape)[order]), np.ones(3), (upright.steps * np.where(flips, -1, 1))[:, order]
     )
-    views = planes(np.flip(volume, np.flatnonzero(flips).tolist()).transpose(order), other)
-    for (pixels, aspect, _), expected, ratio in zip(
-        views, [volume[2], volume[::-1, 3], volume[::-1, :, 4]], [2, 3, 1.5], strict=True
+    views = planes(np.flip(volume, np.flatnonzero(flips).tolist()).transpose(order), other, np.array(other.shape) // 2)
+    for (pixels, sides, _), expected, size in zip(
+        views, [volume[2], volume[::-1, 3], volume[::-1, :, 4]], [[9, 14], [9, 15], [14, 15]], strict=True
     ):
-        assert (pixels == expected).all() and aspect == ratio
+        assert (pixels == expected).all() and sides.tolist() == size
 
 
 @pytest.mark.parametrize(

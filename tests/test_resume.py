@@ -13,7 +13,7 @@ import pytest
 
 import mermaid_sepda as sepda
 from mermaid_sepda.cli import simulate as simulate_command
-from mermaid_sepda.estimation.batch import Problem
+from mermaid_sepda.estimation import batch
 from mermaid_sepda.report import durable
 from mermaid_sepda.report.folder import ResultFolder
 from tests.cli_cases import contents, furnish, sepda_command
@@ -48,7 +48,7 @@ def watch(monkeypatch, owner, name, fail_at=None, error=KeyboardInterrupt):
 
 
 def test_a_fit_goes_on_from_its_last_batch(home, tmp_path, monkeypatch):
-    calls = watch(monkeypatch, Problem, "solve", fail_at=4)
+    calls = watch(monkeypatch, batch, "solve", fail_at=4)
     assert "--resume" in sepda_command(*ESTIMATE, "--out", tmp_path)
     assert [entry.name for entry in tmp_path.iterdir()] == [".unfinished"]
     kept = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.npz")}
@@ -107,7 +107,7 @@ def test_files_are_on_the_disk_before_anything_counts_on_them(home, tmp_path, mo
 def test_work_on_other_inputs_is_not_resumed(home, tmp_path, monkeypatch):
     scans = shutil.copytree(home / "drawn/images", tmp_path / "scans")
     command = ["estimate", "template.nii.gz", scans, "--noise", "noise.json", "--out", tmp_path / "out"]
-    watch(monkeypatch, Problem, "solve", fail_at=2)
+    watch(monkeypatch, batch, "solve", fail_at=2)
     sepda_command(*command)
     shutil.copyfile(scans / "sample_0003.nii.gz", scans / "sample_0009.nii.gz")
     with pytest.raises(sepda.InputError, match="input files have changed"):

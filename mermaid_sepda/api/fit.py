@@ -1,13 +1,70 @@
-"""The result of `estimate`."""
+"""The result of `estimate`, and what can be asked of it."""
 
 from dataclasses import dataclass, fields
-from typing import Self
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
+from ..analysis import sampling
+from ..analysis.subjects import Subjects, atlas_of
+from ..dynamics.sampler import Draws
+from ..errors import InputError
 from ..estimation.fit import FittedModel
+from ..estimation.storage import from_arrays
+
+if TYPE_CHECKING:
+    from ..plugin.image_io import Geometry
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FittedModel):
+    """A model of a cohort: subject = template(map), with the map a stochastic flow of `noise` and `momentum`.
+
+    `FittedModel` describes the fields. Arrays are NumPy or torch, as the images were.
+    """
+
+    geometry: "Geometry | None" = None
+    """Where the grid stands in the world, for a fit that was loaded from a folder."""
+
     @classmethod
-    def of(cls, model: FittedModel) -> Self:
-        return cls(**{field.name: getattr(model, field.name) for field in fields(model)})
+    def of(cls, model: FittedModel, geometry: "Geometry | None" = None) -> Self:
+        return cls(**{field.name: getattr(model, field.name) for field in fields(FittedModel)}, geometry=geometry)
+
+    def sample(self, count: int, seed: int | None = None, *, appearance: bool = False, **options: Any) -> Draws:
+        """Draws `count` new subjects: images `[count, *grid]` and their maps `[count, d, *grid]` in units.
+
+        With `appearance` they also vary in gain and offset as the cohort does, and have its residual texture.
+        `options` go to `simulate`, such as `first`, `time` and `client`.
+        """
+        return sampling.sample(self, count, seed, appearance, **options)
+
+    @property
+    def subjects(self) -> Subjects:
+        """The maps of the images that were fitted. That of a stray is the identity."""
+        atlas_of(self)
+        assert self.registered is not None
+        return Subjects(self, self.registered)
+
+    def save(self, folder: str | PathLike[str], geometry: "Geometry | None" = None, overwrite: bool = False) -> None:
+        """Writes the folder that `sepda estimate` would, report included. It holds no pickles.
+
+        `geometry` places the images in the world. With `overwrite`, the files of an earlier fit there are replaced.
+        """
+        from ..report.fit import save_fit
+
+        save_fit(self, Path(folder), geometry or self.geometry, overwrite)
+
+
+def load_fit(folder: str | PathLike[str]) -> Fit:
+    """The fit that `Fit.save` or `sepda estimate` wrote to `folder`, with NumPy arrays."""
+    from ..report.format1 import migrated
+    from ..report.record import model_arrays
+    from ..report.result import load_result
+
+    result = load_result(folder)
+    if (command := result.record.get("command")) != "estimate":
+        raise InputError(f"{folder} holds the results of sepda {command}, not a fit.")
+    if result.record["version"] == 1:
+        return Fit.of(migrated(result), result.geometry)
+    with model_arrays(result.folder) as arrays:
+        return Fit.of(from_arrays(arrays), result.geometry)

@@ -15,6 +15,8 @@ Device = Annotated[str, Option(metavar="NAME", help="Where to compute: cpu, cuda
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler's address, or its scheduler file.")]
 Settings = Annotated[Path | None, Option(metavar="JSON", help="mermaid settings; see `sepda settings`.")]
 Noise = Annotated[Path | None, Option(metavar="JSON", help="An earlier result.json, or a settings file with noise.")]
+SubjectMaps = Annotated[bool, Option("--subject-maps", help="Write each subject's maps and warped image too.")]
+Slices = Annotated[str | None, Option(metavar="COL,ROW,SLICE", help="The voxel through which figures cut a volume.")]
 Momentum = Annotated[Path | None, Option(metavar="FILE", help="The drift, as estimate or register wrote it.")]
 Mask = Annotated[Path | None, Option(metavar="FILE", help="An image that is 0 where the scans are to be ignored.")]
 Seed = Annotated[

@@ -1,5 +1,6 @@
 """`sepda estimate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,28 +8,33 @@ import numpy as np
 
 from ..api.estimate import estimate
 from ..errors import InputError
-from ..plugin.image_io import Cohort, Scan, read_images
+from ..plugin.image_io import Cohort, Scan
 from ..plugin.image_io.cohort import Align
 from ..plugin.image_io.finding import Search, Source
-from ..report.fit import add_fit
+from ..plugin.image_io.gaps import read_with_gaps, with_nan
+from ..registration.affine import Motion
+from ..report.fit import EXAMPLES, TITLE, Presentation, add_fit
 from ..report.folder import ResultFolder
 from ..report.progress import Journal
-from ..report.record import describe
+from ..report.record import MODEL, describe
+from ..report.subjects import add_subject_maps
 from .cluster import connected
 from .console import finish, progress, tracked
-from .options import SettingsFile, described, mask_on, on_device
+from .options import SettingsFile, described, mask_on, on_device, voxel_of
 from .remarks import remarks
 from .unused import SMOOTHER
 from .visits import read_pairs
 
 PLACED = {
-    "world": "by world coordinates, so differences in position count as variability (--align rigid removes them)",
+    "world": "by world coordinates",
     "centre": "by their centres",
     "corner": "by their first pixels",
     "frame": "by scaling to one frame, so differences in overall size do not count as variability",
     "rigid": "by a fitted rigid motion",
     "affine": "by a fitted affine motion",
 }
+POSES: dict[str, Motion] = {"world": "none", "centre": "none", "affine": "affine"}
+"""What each `--align` keeps out of the result, if that is not the rigid pose."""
 NO_TEMPLATE = "holds several images, so it is no template. To estimate one, add --no-template."
 IMAGES = ("template", "displacement_sd", "displacement_sd_low", "displacement_sd_high")
 
@@ -43,6 +49,8 @@ def run(
     noise: Path | None,
     momentum: Path | None,
     align: Align,
+    subject_maps: bool,
+    slices: str | None,
     settings: Path | None,
     seed: int | None,
     device: str,
@@ -52,6 +60,8 @@ def run(
     wanted = chosen.sections()
     if wanted.estimation.intervals:
         raise InputError(f"{settings}: the command takes intervals from the table of --pairs, not from settings.")
+    if subject_maps and (pairs or wanted.estimation.method not in (None, "likelihood")):
+        raise InputError("--subject-maps needs subjects that are registered to one template, by the likelihood.")
     unused = chosen.unused(
         *(f"estimation.{key}" for key in ("method", "learn", "anisotropic", "phases")),
         SMOOTHER,
@@ -71,7 +81,7 @@ def run(
     else:  # the template and the mask often lie among the scans
         search.skip(template, mask, folder.path)
         subjects = list({Path(source).resolve(): source for source in search.images(named)}.values())
-    results = ["amplitudes.csv", "subjects.csv", *(name + folder.suffix for name in IMAGES)]
+    results = ["amplitudes.csv", "subjects.csv", "modes.csv", MODEL, *(name + folder.suffix for name in IMAGES)]
     if not folder.begin([template, pairs, mask, *chosen.files(noise, momentum), *subjects], results):
         return
 
@@ -81,25 +91,29 @@ def run(
         raise InputError(f"{pairs} names a file or folder that holds several images.")
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
     notes = ({str(template): reference.notes} if reference else {}) | cohort.notes
-    inside, layout = mask_on(mask, geometry, cohort.coverage(), notes), chosen.noise(noise, geometry)
+    inside, layout = mask_on(mask, geometry, np.ones(geometry.shape, bool), notes), chosen.noise(noise, geometry)
     drift = chosen.momentum(momentum, geometry)
     if drift is None and wanted.momentum.freeze:
         drift = np.zeros((grid.dim, *grid.shape), np.float32)
-    given: Any = None if reference is None or wanted.estimation.template == "estimate" else reference.data
-    years, centres = visits.years if visits else None, vars(layout).values() if layout else ()
-    kept = folder.progress(chosen.model, *cohort.contents(), inside, drift, years, type(layout), *centres)
+    given: Any = None if reference is None or wanted.estimation.template == "estimate" else with_nan(reference)
+    years, through = visits.years if visits else None, voxel_of(slices, geometry)
+    terms = [x for term in (layout.terms if layout else ()) for x in (term.name, *term.arguments().values())]
+    kept = folder.progress(chosen.model, *cohort.contents(), inside, drift, years, *terms)
 
+    shown = Presentation(geometry, cohort.names[first:], through=through, yearly=visits is not None)
     with connected(scheduler) as cluster, progress("Fitting") as report:
         given = None if given is None else on_device(given, device)
         fit = estimate(
-            (on_device(cohort[i], device) for i in range(first)) if visits else given,
-            (on_device(cohort[i], device) for i in range(first, len(cohort))),
+            (on_device(cohort.with_gaps(i), device) for i in range(first)) if visits else given,
+            (on_device(cohort.with_gaps(i), device) for i in range(first, len(cohort))),
             layout,
             drift,
             grid.spacing,
             inside,
             intervals=years,
             kernel=chosen.kernel(grid),
+            pose=POSES.get(align, "rigid"),
+            names=shown.short_names,
             progress=report,
             client=Journal(kept, on_device(0, device), cluster),
             **chosen.estimator(),
@@ -111,7 +125,12 @@ def run(
     if preparation := _preparation(cohort):
         summary["Preparation"] = preparation
     lines, entries = remarks(notes, unused, search.passed_over)
-    findings, figures = add_fit(folder, fit, geometry, cohort.names[first:], inside, yearly=visits is not None)
+    counted = [i for i in range(len(shown.names)) if i not in fit.left_out]
+    findings, figures = add_fit(
+        folder, fit, replace(shown, examples=[cohort.with_gaps(first + i) for i in counted[: EXAMPLES[grid.dim]]])
+    )
+    if subject_maps:
+        add_subject_maps(folder, fit.subjects, cohort, tracked(counted, "Writing"))
     inputs = {
         "template": Path(template) if template else None,
         "pairs": pairs,
@@ -121,7 +140,7 @@ def run(
     }
     record = describe("estimate", geometry, fit.noise, inputs, settings=chosen.model, seed=chosen.seed(seed))
     record |= {"figures": figures, "align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
-    finish(folder, record | entries, "Variability of a cohort", summary | lines | findings)
+    finish(folder, record | entries, TITLE, summary | lines | findings)
 
 
 def _template(search: Search, named: Source) -> Source:
@@ -135,7 +154,7 @@ def _template(search: Search, named: Source) -> Source:
 
 
 def _one_image(template: Source) -> Scan:
-    scans = read_images(template)
+    scans = read_with_gaps(template)
     if len(scans) > 1:
         raise InputError(f"{template} {NO_TEMPLATE}")
     return scans[0]

@@ -170,6 +170,20 @@ def labels_on(path: Path, image: Scan, notes: dict[str, tuple[str, ...]]) -> NDA
     return Placement.between(scan.geometry, image.geometry, scan.name).labels(scan.data)
 
 
+def voxel_of(slices: str | None, geometry: Geometry) -> list[int] | None:
+    """The voxel that `--slices` names, in array-axis order."""
+    if slices is None:
+        return None
+    words, sides = slices.replace(",", " ").split(), geometry.shape[::-1]
+    if (
+        len(sides) != 3
+        or len(words) != 3
+        or not all(x.isdecimal() and int(x) < n for x, n in zip(words, sides, strict=True))
+    ):
+        raise InputError(f"--slices must be COL,ROW,SLICE of a voxel in a volume. This grid has {described(geometry)}.")
+    return [int(word) for word in reversed(words)]
+
+
 def described(geometry: Geometry) -> str:
     sides, spacing = (" x ".join(f"{v:.4g}" for v in values[::-1]) for values in (geometry.shape, geometry.spacing))
     return f"{sides} voxels" + (f" of {spacing} mm" if geometry.unit == "mm" else "")

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analysis.sampling import with_appearance
+from ..api.fit import load_fit
 from ..dynamics.sampler import simulate
 from ..errors import InputError
 from ..geometry.foreground import foreground
@@ -38,6 +40,7 @@ def run(
     momentum: Path | None,
     labels: Path | None,
     maps: bool,
+    appearance: bool,
     time: float,
     settings: Path | None,
     seed: int | None,
@@ -59,6 +62,8 @@ def run(
         template, chosen = fit.file("template"), _over_fit(chosen, fit)
         noise = noise or (fit.folder if own.noise.automatic else None)
         momentum = momentum or (None if own.momentum.file else fit.files.get("momentum"))
+    if appearance and fit is None:
+        raise InputError("--appearance needs the folder of an estimate.")
     sampling = chosen.sections().sampling
     count, seed = count or sampling.count, chosen.seed(seed)
     names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
@@ -82,10 +87,15 @@ def run(
     drift = chosen.momentum(momentum, geometry)
     regions = None if labels is None else on_device(labels_on(labels, scan, notes), device)
     options: dict[str, Any] = {"kernel": chosen.kernel(grid), "time": time, "steps": sampling.steps}
+    model = None if fit is None or (fit.record["version"] == 1 and not appearance) else load_fit(fit.folder)
+    if model is not None and not chosen.model.get("forward_model", {}).get("smoother"):
+        options["kernel"] = model.kernel
     inputs = {"template": template, "noise": noise, "momentum": momentum, "labels": labels}
     record = describe("simulate", geometry, fields, inputs, settings=chosen.model, seed=seed, count=count, time=time)
+    if "file" in record["noise"]:  # the fields stay where they are
+        del record["noise"]
 
-    checkpoint = folder.progress(record, image, drift, regions) / "sums.npz"
+    checkpoint = folder.progress(record, image, drift, regions, fields.weights(image, grid.dim)) / "sums.npz"
     begun = [np.zeros((), int), np.zeros((grid.dim, *grid.shape)), np.zeros(grid.shape)]
     done, shifts, squares = load_arrays(checkpoint) if checkpoint.exists() else begun
     batch = max(1, (CLUSTER_BATCH_VOXELS if scheduler else BATCH_VOXELS) // image.numel())
@@ -94,6 +104,8 @@ def run(
         for first in range(start, count, batch):
             size = min(batch, count - first)
             drawn: Any = simulate(image, fields, drift, grid.spacing, size, seed, first=first, client=client, **options)
+            if model is not None and appearance:
+                drawn = with_appearance(model, drawn, first)
             for i, (sample, map) in enumerate(zip(drawn.images, drawn.maps, strict=True), first):
                 write_image(folder.image(f"images/{names[i]}"), plain(sample), geometry)
                 if maps:

@@ -11,23 +11,27 @@ from torch import Tensor
 
 from ..errors import ConvergenceError, InputError
 from ..geometry.arrays import Array, as_image, as_tensor, same_kind
+from ..geometry.band import Band
+from ..geometry.folds import folded, smoothed_over
 from ..geometry.grid import Grid
-from ..geometry.jacobian import jacobian_determinant, stretch
+from ..geometry.jacobian import stretch
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.separable import partials
 from ..geometry.spline import Spline
 from ..noise.base import Noise, as_noise
 from ..parallel import Client, in_order, torch_has_the_cores
-from .flow import Model, TracedFlow
+from .flow import Flow, Model, TracedFlow
 from .inputs import as_momentum, drift_of, positive, whole
 from .paths import GivenPaths, SeededPaths
-from .resolution import resolve
+from .resolution import first_nodes, resolve
 
 MAX_RESULT_VALUES = 2**32
 SAFE_STRETCH = 0.25
 """A map whose determinant stays above this at the nodes cannot fold between them, at the resolution checked."""
 CARRYING_EFFORT = 32
 """Past this much refinement, tracing the voxels is cheaper than carrying the map on a grid."""
+CARRIED_STRAIN = 1.0
+"""Noise whose slope, summed along a path, reaches this makes filaments that no such refinement holds."""
 
 
 @dataclass(frozen=True)
@@ -107,40 +111,75 @@ class Drawer:
     def __init__(self, model: Model, template: Spline, probes: Tensor, tolerance: float) -> None:
         self.model, self.template, self.tolerance, grid = model, template, tolerance, model.grid
         budget = 2**16 if model.like.is_cpu else 2**22
-        try:
-            self.flow = resolve(model, model.pushes(probes), tolerance, effort=CARRYING_EFFORT)
+        self.flow = _carrying(model, model.pushes(probes), tolerance) or resolve(
+            model, model.pushes(probes), tolerance, TracedFlow
+        )
+        if isinstance(self.flow, TracedFlow):
+            self.lattice = _lattice(self.flow, model.pushes(probes[:1]), tolerance)
+            size = 2 * budget // math.prod(self.lattice.nodes)
+        else:
             size = min(budget // math.prod(self.flow.band.nodes), 16 * budget // math.prod(grid.shape))
-        except ConvergenceError:
-            self.flow = resolve(model, model.pushes(probes), tolerance, TracedFlow)
-            size = 2 * budget // math.prod(grid.shape)
         self.batch = max(1, min(size, budget // 256))
         self.identity = grid.identity(model.like)
 
     def draw(self, increments: Float[Tensor, "n steps w"], wanted: slice) -> tuple[Tensor, Tensor]:
-        """The `wanted` part of the batch. A path that folds is solved again more finely."""
+        """The `wanted` part of the batch. A path that folds is traced, and smoothed there if it still does."""
         grid, flow, pushes = self.model.grid, self.flow, self.model.pushes(increments)
         if isinstance(flow, TracedFlow):
-            maps, doubtful = flow.at(pushes, grid.axes) + self.identity, pushes.new_ones(len(pushes), dtype=torch.bool)
+            moved, doubtful = flow.at(pushes, self.lattice.axes), pushes.new_ones(len(pushes), dtype=torch.bool)
+            maps = (moved if self.lattice.nodes == grid.shape else self.lattice.interpolate(moved)) + self.identity
         else:
             moved = flow.displacements(pushes)
             maps = flow.band.interpolate(moved).add_(self.identity)
             doubtful = ~(stretch(partials(flow.band.local, moved.detach())).flatten(1).amin(1) > SAFE_STRETCH)
         maps, pushes = maps[wanted], pushes[wanted]
         suspects = doubtful[wanted].nonzero().flatten()
-        for i in suspects[_fold(maps[suspects], grid)].tolist() if len(suspects) else ():
-            maps[i] = self._traced(pushes[i : i + 1])
+        for i in suspects[folded(maps[suspects], grid).flatten(1).any(1)].tolist() if len(suspects) else ():
+            maps[i] = self._unfolded(maps[i].clone(), pushes[i : i + 1])
         return self.template(grid.to_index(maps)), maps
 
-    def _traced(self, pushes: Tensor) -> Tensor:
+    def _unfolded(self, map: Tensor, pushes: Tensor) -> Tensor:
         grid = self.model.grid
-        maps = resolve(self.model, pushes, self.tolerance, TracedFlow).at(pushes, grid.axes) + self.identity
-        if _fold(maps, grid).any():
+        if not isinstance(self.flow, TracedFlow):
+            map = resolve(self.model, pushes, self.tolerance, TracedFlow).at(pushes, grid.axes)[0] + self.identity
+        if (mended := smoothed_over(map, grid)) is None:
             raise ConvergenceError(
                 "The noise is too strong for its width: a map is sheared so far that it folds between this image's "
                 "voxels. Lower the amplitudes or raise the width."
             )
-        return maps[0]
+        return mended
 
 
-def _fold(maps: Float[Tensor, "n d *grid"], grid: Grid) -> Tensor:
-    return ~(jacobian_determinant(maps.detach(), grid).flatten(1).amin(1) > 0)
+def _carrying(model: Model, pushes: Tensor, tolerance: float) -> Flow | None:
+    """A flow that carries the map on its own grid, if one can."""
+    first = Flow(model, first_nodes(model))
+    slopes = torch.stack(partials(first.band.local, first.synthesise(pushes.sum(1)).detach()))
+    if slopes.abs().max() > CARRIED_STRAIN:
+        return None
+    try:
+        return resolve(model, pushes, tolerance, effort=CARRYING_EFFORT)
+    except ConvergenceError:
+        return None
+
+
+@torch.no_grad()
+def _lattice(flow: TracedFlow, pushes: Tensor, tolerance: float) -> Band:
+    """The coarsest cells to trace from which the voxels can be interpolated, or else the voxels themselves."""
+    model, grid = flow.model, flow.model.grid
+    checks = grid.cells([min(n, 31) for n in grid.shape])
+    exact = flow.at(pushes, checks)
+    for factor in (1, 1.5, 2.25):
+        band = Band(
+            grid,
+            [min(n, round(factor * m)) for n, m in zip(grid.shape, flow.band.nodes, strict=True)],
+            model.kernel,
+            model.like,
+        )
+        if 2 * math.prod(band.nodes) > math.prod(grid.shape):
+            break
+        if (
+            grid.to_index(band.read(flow.at(pushes, band.axes), checks) - exact).square().sum(1).mean()
+            < tolerance**2 / 2
+        ):
+            return band
+    return Band(grid, grid.shape, model.kernel, model.like)

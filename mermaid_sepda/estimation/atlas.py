@@ -15,8 +15,8 @@ from ..dynamics.flow import Model
 from ..dynamics.response import drift_flow
 from ..errors import ConvergenceError
 from ..geometry.basis import Basis
+from ..geometry.folds import folded, smoothed_over
 from ..geometry.grid import Grid
-from ..geometry.jacobian import jacobian_determinant
 from ..geometry.pyramid import Level
 from ..geometry.spline_periodic import PeriodicSpline
 from ..parallel import Client
@@ -26,15 +26,13 @@ from . import batch as tasks
 from .dataset import Dataset
 from .groupwise import Groupwise
 from .hyperprior import Hyperprior
-from .pose import THUMBNAIL, Thumbnails
+from .pose import Thumbnails
 from .preparation import levelled, placed
 from .screening import find_poses, find_strays, flatness, resemblance
 from .stack import ImageStack
 
 NODES_PER_KNOT, SQUARINGS = 3, 6
 """Of the maps that are handed out, which are read by cubic splines and are then within 0.05 voxels of the flow."""
-SMOOTHINGS = (0.0, 0.3, 0.5, 0.8, 1.2, 2.0, 4.0)
-"""In gaps between knots. A map that folds between voxels has its velocity blurred by these in turn."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,9 @@ class Atlas:
     usual: tuple[float, float]
 
     @classmethod
-    def of(cls, state: Groupwise, drift: Model, centred: bool) -> Self:
+    def of(cls, state: Groupwise, some: Thumbnails, drift: Model, centred: bool) -> Self:
         dataset, reference = state.dataset, state.references
         assert isinstance(reference, Tensor) and state.weight is not None
-        some = Thumbnails.of(dataset.images, dataset.grid, range(0, len(dataset.images), 1 + len(dataset.images) // 16))
         still = identity(dataset.grid.dim, reference).expand(len(some), -1, -1)
         left, inside = resemblance(some, some.level.reduce(reference[None]), still)
         centre, usual = state.velocities.mean(0) * centred, (float(left.median()), float(inside.median()))
@@ -102,7 +99,7 @@ class Atlas:
         """New subjects, and the reason for each that is no deformed copy of the reference."""
         grid, stack = self.grid, ImageStack(images, "images", self.reference, self.mask)
         thumbnails, everyone = Thumbnails.of(stack, grid), range(len(stack))
-        small = Level.tiling(grid, THUMBNAIL[grid.dim]).reduce(self.reference[None])
+        small = thumbnails.level.reduce(self.reference[None])
         poses = find_poses(thumbnails, small, self.motion, self.usual[0])[0]
         strays = find_strays(thumbnails, small, poses, partial(flatness, stack), self.usual)
         stack, times = levelled(placed(stack, grid, everyone, poses), grid, small), self.mean.new_ones(len(stack))
@@ -125,19 +122,14 @@ class Atlas:
 
     def maps(self, subjects: Registered, inverse: bool = False) -> Float[Tensor, "n d *grid"]:
         """In units, with subject = template(map); or the `inverse` maps, on the template's grid. None folds."""
-        basis, grid = self.basis, self.grid
         maps = self._maps(subjects.velocities, subjects.poses, inverse)
-        for width in SMOOTHINGS[1:]:
-            folded = ~(jacobian_determinant(maps, grid).flatten(1).amin(1) > 0)
-            if not folded.any():
-                return maps
-            damping = maps.new_tensor(np.tile(np.exp(-((basis.wavenumbers * width * basis.pitch) ** 2) / 2), grid.dim))
-            maps[folded] = self._maps(subjects.velocities[folded] * damping, subjects.poses[folded], inverse)
-        raise ConvergenceError("A subject's map folds: it differs from the template by more than a deformation.")
-
-    def log_jacobians(self, subjects: Registered) -> Float[Tensor, "n *grid"]:
-        """On the template's grid, and positive where the subject is the larger."""
-        return jacobian_determinant(self.maps(subjects, inverse=True), self.grid).log_()
+        for i in folded(maps, self.grid).flatten(1).any(1).nonzero().flatten().tolist():
+            if (mended := smoothed_over(maps[i], self.grid)) is None:
+                raise ConvergenceError(
+                    "A subject's map folds: it differs from the template by more than a deformation."
+                )
+            maps[i] = mended
+        return maps
 
     def on_template(self, fields: Float[Tensor, "n *grid"]) -> Float[Tensor, "n *grid"]:
         """From the reference's grid."""

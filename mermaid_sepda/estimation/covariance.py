@@ -2,51 +2,51 @@
 
 With the sample's eigenpairs (l, u) and a threshold t,
 
-    C = sum(max(l - t, 0) u u^T) + A(x) k(x - y) A(y)^T.
+    C(x, y) = sum((1 - g) l u(x) u(y)^T) + taper(x, y) sum(g l u(x) u(y)^T),    g = min(1, t / l)^2.
 
-The remainder takes over what the components give up: A A^T is that part's tensor at each point, and k its stationary
-correlation. So each point keeps the sample's variance, while correlations that the sample may show by chance fade.
-t sets both the rank and the shrinkage, and is the one that best predicts the covariance of held-out subjects.
+The remainder is what the components give up, localised as in ensemble filters (Hamill et al., 2001): the taper is
+sum(w(x) w(y)) over smooth windows whose squares add up to 1. So each point keeps the sample's tensor and its ties to
+its neighbours, while far correlations that the sample may show by chance fade, and the span grows far past the
+subjects'. t sets both the rank and the shrinkage. It is the one that best predicts the covariance of held-out subjects.
 """
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import product
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..geometry.basis import Basis
-
-REMAINDER_FIELDS = 480
-"""The remainder is its longest waves only, scaled up to its variance. The cost of a draw grows with their number."""
+WINDOWS = {2: 5, 3: 3}
+"""Along the longest side of the box. More would leave each too few fields."""
+REMAINDER_FIELDS = 500
+"""Shared among the windows. The size of a fit, and the cost of a draw, grow with their number."""
 MOST_RANK = 200
-"""Bounds the size of a fit. Further components go to the remainder."""
+"""Further components go to the remainder."""
 RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 """Those that are tried. The score is flat enough between them."""
-ISOTROPY = 0.02
-"""Of the remainder's mean variance, added at each point before the fields are divided by A."""
 
 Fields = Float[Tensor, "k d *knots"]
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Fields at the knots of `basis` whose outer products add up to a covariance.
+    """Fields at evenly spaced knots, whose outer products add up to a covariance.
 
     The `subjects` give the components. `unseen` is variance that the images hide, which goes to the remainder.
-    `weight` says how much each knot counts.
+    Components are orthogonal, and distances are measured, after multiplying by the tensors `metric`.
     """
 
-    basis: Basis
     subjects: Fields
     unseen: Fields
-    weight: Float[Tensor, "*knots"]
+    metric: Float[Tensor, "d d *knots"]
 
     @cached_property
     def components(self) -> tuple[Float[Tensor, " k"], Fields]:
-        return principal(self.subjects, self.weight)
+        return principal(self.subjects, self.metric)
 
     def threshold(self, rank: int) -> float:
         """Under which so many components are left."""
@@ -57,39 +57,41 @@ class Sample:
         """The shrunk components and the remainder's fields."""
         values, components = self.components
         threshold = max(threshold, self.threshold(MOST_RANK))
-        given_up = (threshold / values).clamp_max(1).view(-1, *[1] * (components.dim() - 1))
+        given_up = (threshold / values).clamp_max(1).square().view(-1, *[1] * (components.dim() - 1))
         rank = int((values > threshold).sum())
         rest = torch.cat([components * given_up.sqrt(), self.unseen])
         return (components * (1 - given_up).sqrt())[:rank], self._remainder(rest)
 
     def _remainder(self, rest: Fields) -> Fields:
-        basis, dim = self.basis, self.basis.grid.dim
-        variances, axes = torch.linalg.eigh(pointwise(rest))
-        variances = variances.clamp_min(0)
-        floor = ISOTROPY * (variances.mean(-1) * self.weight).sum() / self.weight.sum() + 1e-30
-        root, inverse = (
-            ((axes * x[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))
-            for x in (variances.sqrt(), (variances + floor).rsqrt())
-        )
-        whitened = torch.stack([(row * rest).sum(1) for row in inverse], 1) * self._taper
-        count = min(len(basis), REMAINDER_FIELDS // dim)
-        power = basis.adjoint(whitened, basis.at_knots)[..., :count].square().sum((0, 1))
-        sd = (self._smoothing[:count, :count] @ power / self._smoothing[:count, :count].sum(1)).sqrt() + 1e-20
-        waves = basis.evaluate(torch.nn.functional.pad(torch.diag(sd), (0, len(basis) - count)), basis.at_knots)
-        return (waves / waves.norm(dim=0))[:, None, None].mul(root).flatten(0, 1)
+        """Each window's own principal components. Those past its share are folded into the others with random signs."""
+        parts: list[Tensor] = []
+        for place, window in self._windows:
+            local = principal(rest[place] * window, self.metric[place])[1]
+            count = min(len(local), REMAINDER_FIELDS // len(self._windows))
+            turns, signs = torch.arange(len(local)), np.random.default_rng(len(parts)).choice([-1.0, 1.0], len(local))
+            # The leading half stay as they are.
+            slots = torch.where(turns < count, turns, count - 1 - turns % max(1, count // 2))
+            folding = (slots == turns[:count, None]) * torch.from_numpy(signs)
+            parts.append(rest.new_zeros(count, *rest.shape[1:]))
+            parts[-1][place] = torch.tensordot(folding.to(local), local, 1)
+        return torch.cat(parts)
 
     @cached_property
-    def _taper(self) -> Tensor:
-        """The weight with soft edges, whose own spectrum would otherwise leak into the remainder's."""
-        basis = self.basis
-        damping = self.weight.new_tensor(np.exp(-((basis.wavenumbers * basis.pitch) ** 2)))
-        return basis.evaluate(basis.adjoint(self.weight, basis.at_knots) * damping, basis.at_knots)
-
-    @cached_property
-    def _smoothing(self) -> Tensor:
-        """Averages a spectrum over waves of about one length."""
-        k = self.basis.wavenumbers[:REMAINDER_FIELDS] / self.basis.wavenumbers[1]
-        return self.weight.new_tensor(np.exp(-((k[:, None] - k) ** 2)).round(6))
+    def _windows(self) -> list[tuple[tuple[slice, ...], Tensor]]:
+        """Each one's index into the fields, and its values there: cosine arcs that overlap by half."""
+        shape, along = self.metric.shape[2:], []
+        for knots in shape:
+            count = max(2, round(WINDOWS[len(shape)] * knots / max(shape)))
+            offsets = np.linspace(-0.25, count - 0.75, knots).clip(0, count - 1) - np.arange(count)[:, None]
+            spans = [np.flatnonzero(abs(x) < 1) for x in offsets]
+            along.append(
+                [(slice(i[0], i[-1] + 1), np.cos(math.pi / 2 * x[i])) for x, i in zip(offsets, spans, strict=True)]
+            )
+        windows = [tuple(zip(*axes, strict=True)) for axes in product(*along)]
+        return [
+            ((slice(None), slice(None), *place), self.metric.new_tensor(reduce(np.multiply.outer, arcs)))
+            for place, arcs in windows
+        ]
 
 
 def pointwise(fields: Fields) -> Float[Tensor, "*knots d d"]:
@@ -97,28 +99,34 @@ def pointwise(fields: Fields) -> Float[Tensor, "*knots d d"]:
     return torch.stack([(fields * row[:, None]).sum(0) for row in fields.unbind(1)]).movedim((0, 1), (-2, -1))
 
 
-def principal(fields: Fields, weight: Tensor) -> tuple[Float[Tensor, " k"], Fields]:
+def principal(fields: Fields, metric: Tensor) -> tuple[Float[Tensor, " k"], Fields]:
     """The same covariance as orthogonal fields, by falling variance, and those variances."""
-    rows = _weighted(fields, weight)
-    if len(rows) > rows.shape[1]:
-        fields = (torch.linalg.qr(rows, mode="r")[1].view(-1, *fields.shape[1:])) / weight.sqrt()
-        rows = _weighted(fields, weight)
+    rows = measure(fields, metric)
     values, vectors = torch.linalg.eigh((rows @ rows.T).double())
     kept = (values > 1e-7 * values[-1]).nonzero().flatten().flip(0)
     return values[kept].to(fields), torch.tensordot(vectors[:, kept].T.to(fields), fields, 1)
 
 
 def best_threshold(training: Sample, held_out: Fields) -> float:
-    """That of the least squared distance from the covariance of `held_out`, whose outer products add up to it."""
-    weight, (values, _) = training.weight, training.components
-    judges = _weighted(held_out, weight)
+    """By the squared distance from the covariance of `held_out`, whose outer products add up to it.
 
-    def distance(threshold: float) -> float:
-        rows = _weighted(torch.cat(training.fields(threshold)), weight)
-        return float((rows @ rows.T).square().sum() - 2 * (rows @ judges.T).square().sum())
+    Of those within a standard error of the nearest, the one that shrinks least is taken: a real component that is
+    spread over the windows is a worse fault than a chance one that is kept.
+    """
+    judges = measure(held_out, training.metric)
+    thresholds = [training.threshold(rank) for rank in RANKS if rank < max(1, len(training.components[0]))]
 
-    return min((training.threshold(rank) for rank in RANKS if rank < max(1, len(values))), key=distance)
+    def distances(threshold: float) -> Float[Tensor, " judges"]:
+        rows = measure(torch.cat(training.fields(threshold)), training.metric)
+        return (rows @ rows.T).square().sum() - 2 * len(judges) * (rows @ judges.T).square().sum(0)
+
+    scores = torch.stack([distances(threshold) for threshold in thresholds])
+    losses = scores - scores[scores.mean(1).argmin()]
+    return thresholds[int((losses.mean(1) <= losses.std(1) / len(judges) ** 0.5).nonzero().max())]
 
 
-def _weighted(fields: Fields, weight: Tensor) -> Float[Tensor, "k values"]:
-    return (fields * weight.sqrt()).flatten(1)
+def measure(fields: Fields, metric: Tensor) -> Float[Tensor, "k values"]:
+    """Rows whose plain inner products are those of the fields. `metric` is `[d, d, *knots]`, or `[*knots]`."""
+    if metric.dim() < fields.dim():
+        return (fields * metric).flatten(1)
+    return torch.stack([(row * fields).sum(1) for row in metric], 1).flatten(1)

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..dynamics.flow import Model
 from ..dynamics.inputs import as_momentum, drift_of
 from ..errors import InputError
-from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind, without_padding
+from ..geometry.arrays import Array, as_image, as_mask, as_tensor, same_kind
+from ..geometry.gaps import filled, without_padding
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..noise.base import Noise
@@ -20,7 +21,6 @@ from ..registration.affine import Motion
 from ..registration.cauchy import Cauchy
 from ..registration.likelihood import Likelihood
 from .stack import ImageStack
-from .template import filled
 
 LEAST_IMAGES = 3
 """A variance about an unknown mean needs two, and one more is held out."""

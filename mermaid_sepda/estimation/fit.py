@@ -16,6 +16,7 @@ from ..geometry.spline import Spline
 from ..noise.base import Noise
 from .appearance import Appearance
 from .atlas import Atlas, Registered
+from .check import Check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,7 @@ class FittedModel:
     registered: Registered | None = field(default=None, repr=False)
     """Of all images. A stray has the identity."""
     appearance: Appearance | None = field(default=None, repr=False)
+    check: Check | None = field(default=None, repr=False)
 
     @property
     def measured(self) -> Array:

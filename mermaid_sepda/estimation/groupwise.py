@@ -98,7 +98,9 @@ class Groupwise:
         """With the unwarped mean of `subjects` as the reference, placed so that they move by zero on average."""
         unknowns = self.unknowns.clone()
         unknowns[:, : self.scale.transform.size] -= self.velocities[list(subjects)].mean(0)
-        reference = unwarped_mean(self.dataset.images, self.scale, unknowns, subjects, strides)
+        assert isinstance(self.references, Tensor)
+        around = (self.references, self.likelihood.noise[0]) if self.scale.transform.flows else None
+        reference = unwarped_mean(self.dataset.images, self.scale, unknowns, subjects, strides, around)
         return replace(self, references=reference, unknowns=unknowns, drift=torch.zeros_like(self.drift))
 
     def swept(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..dynamics.flow import Model
 from ..dynamics.moments import MapLaw
 from ..dynamics.response import respond
+from ..geometry.gaps import filled
 from ..noise.base import Noise
 from .amplitudes import most_likely
 from .bootstrap import bias_factors
@@ -29,7 +30,6 @@ from .origin import template_and_drift
 from .pose import Poses, pose_fields, undone
 from .pose_variance import without_pose
 from .space import knot_level
-from .template import filled
 
 POSE_SUBJECTS = 100
 """Enough to show a pose of half the anatomy's own rigid variance."""

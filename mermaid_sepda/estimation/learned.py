@@ -1,7 +1,6 @@
 """Learns noise fields from the cohort: registers it by flows, and estimates the covariance of their velocities."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,7 +16,7 @@ from ..geometry.basis import Basis
 from ..noise.fields import FieldNoise
 from . import batch as tasks
 from .carrying import carried_tensors, uncarried
-from .covariance import Fields, Sample, best_threshold, pointwise, principal
+from .covariance import Fields, Sample, best_threshold, measure, pointwise, principal
 from .dataset import LEAST_IMAGES, Dataset
 from .diagnostics import MOST_JUDGED, explained_variance
 from .drift import Drifter
@@ -85,19 +84,21 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     weight = (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
     anatomy, unseen_pose, pose_variances = without_pose(basis, state.velocities, poses, dataset.motion, weight == 1)
     subjects = basis.vectors(anatomy, basis.at_knots) * availability(dataset, basis)
-    unseen = basis.vectors(torch.cat([posterior_draws(state), unseen_pose]), basis.at_knots)
+    unseen = basis.vectors(posterior_draws(state), basis.at_knots)
     dataset.progress(0.9)
 
     judges = held_out(count)
     others = sorted(set(range(count)) - set(judges))
     centre = subjects[others].mean(0)
-    training = Sample(basis, (subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, weight)
+    training = Sample((subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, image_metric(state))
     threshold = best_threshold(training, (subjects[judges] - centre) / (len(judges) * (1 + 1 / len(others))) ** 0.5)
     # What chance adds to an eigenvalue falls as the root of the number of subjects.
     components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
         threshold * (len(others) / count) ** 0.5
     )
-    variances, modes = principal(torch.cat([components, remainder]), weight)
+    variances, modes = principal(
+        torch.cat([components, remainder, basis.vectors(unseen_pose, basis.at_knots)]), weight.sqrt()
+    )
     kept = max(1, int((variances.cumsum(0) < (1 - TAIL) * variances.sum()).sum()) + 1)
     variances, modes = variances[:kept], modes[:kept]
     sd = (variances / weight.sum()).sqrt().clamp_min(1e-12)
@@ -106,7 +107,7 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     model = dataset.drift_model(momentum)
     fields, drift = uncarried(model, basis, -shapes)
     covariance = carried_tensors(model, at_voxels(basis, modes)) * grid.scale**2
-    hidden = at_voxels(basis, unseen[:DRAWS]).diagonal(0, -2, -1).mean(-1) * grid.scale**2
+    hidden = at_voxels(basis, unseen).diagonal(0, -2, -1).mean(-1) * grid.scale**2
     errors, intervals = Variances(sd**2, torch.diag(2 * sd**4 / (count - 1)), sd > 0, count - 1).amplitude_errors()
     return Findings(
         noise=FieldNoise(fields, sd, box=basis.bounds),
@@ -120,7 +121,7 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         mean_displacement=drift,
         state=state,
         predictions=(subjects * weight).flatten(1) @ shapes.flatten(1).T / weight.sum(),
-        explained_variance=_explained(state, training, threshold, judges[:MOST_JUDGED], anatomy),
+        explained_variance=_explained(state, training, judges[:MOST_JUDGED], anatomy),
         atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
         objective=CompleteData(sd**2, count),
         pose_sd=pose_variances.sqrt(),
@@ -147,6 +148,20 @@ def at_voxels(basis: Basis, fields: Fields) -> Float[Tensor, "*grid d d"]:
     within = interpolate(flat, sizes, mode="bilinear" if dim == 2 else "trilinear", align_corners=True)
     margins = [x for (low, high), n in zip(basis.box, basis.grid.shape, strict=True) for x in (n - 1 - high, low)]
     return torch.nn.functional.pad(within, margins[::-1], mode="replicate")[0].movedim(0, -1).unflatten(-1, (dim, dim))
+
+
+def image_metric(state: Groupwise) -> Float[Tensor, "d d *knots"]:
+    """Halfway between plain lengths and the images' information about a displacement, at each knot.
+
+    Under it, variation counts for more where the images show it: a ventricle's wall for much, sliding along an edge or
+    the guesswork of matching sulci for little.
+    """
+    hessian, basis, level = state.hessian(), state.scale.transform.basis, state.scale.level
+    slopes = hessian.slopes[0]
+    tensors = knot_level(basis).from_level(level, slopes * slopes[:, None]).movedim((0, 1), (-2, -1))
+    values, axes = torch.linalg.eigh(tensors)
+    roots = (values.clamp_min(0) / values.mean() + BACKGROUND) ** 0.25
+    return ((axes * roots[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))
 
 
 def availability(dataset: Dataset, basis: Basis) -> Tensor | float:
@@ -192,12 +207,11 @@ def _squared_z(subjects: Fields, fields: Fields, weight: Tensor) -> Float[Tensor
     return (subjects.square().sum(1) * (weight / variance)).flatten(1).sum(1) / weight.sum()
 
 
-def _explained(state: Groupwise, training: Sample, threshold: float, judges: list[int], anatomy: Tensor) -> float:
-    """By the components alone that the other subjects give."""
-    basis, (values, components) = training.basis, training.components
-    rank = max(1, int((values > threshold).sum()))
-    fields = partial(basis.vectors, matrices=basis.at_knots)
-    shares = (fields(anatomy[judges]) * training.weight).flatten(1) @ components[:rank].flatten(1).T / values[:rank]
-    moves = shares @ basis.adjoint(components[:rank], basis.at_knots).flatten(1)
+def _explained(state: Groupwise, training: Sample, judges: list[int], anatomy: Tensor) -> float:
+    """By the span of the other subjects."""
+    basis, (values, components) = state.scale.transform.basis, training.components
+    fields = measure(basis.vectors(anatomy[judges], basis.at_knots), training.metric)
+    shares = fields @ measure(components, training.metric).T / values
+    moves = shares @ basis.adjoint(components, basis.at_knots).flatten(1)
     posed = (state.velocities - state.velocities.mean(0) - anatomy)[judges]
     return explained_variance(state, judges, posed, posed + moves)

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..geometry.gaps import filled
 from ..registration.register import register
 from .dataset import Dataset
 from .drift import Drifter
 from .space import edge_strength, structured
 from .stack import intensity_levels
-from .template import complete_images, filled
+from .template import complete_images
 
 
 def first_reference(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..geometry.basis import Basis
 from ..geometry.foreground import foreground
+from ..geometry.gaps import filled
 from ..geometry.grid import Grid, mesh
 from ..geometry.pyramid import Level
 from ..registration.affine import Motion, generators, identity, moved
@@ -25,7 +26,7 @@ from ..registration.problem import Images
 from ..registration.squared_differences import SquaredDifferences
 from .space import observe
 from .stack import ImageStack
-from .template import filled, unwarp
+from .template import unwarp
 
 THUMBNAIL = {2: 40, 3: 20}
 """Cells along the longest side: enough to show a brain's ventricles."""
@@ -43,9 +44,13 @@ class Thumbnails:
     values: Float[Tensor, "n *points"]
     weight: Float[Tensor, "n *points"]
 
+    @staticmethod
+    def level_of(grid: Grid) -> Level:
+        return Level.tiling(grid, THUMBNAIL[grid.dim])
+
     @classmethod
     def of(cls, stack: ImageStack, grid: Grid, subjects: Sequence[int] | None = None) -> Self:
-        level = Level.tiling(grid, THUMBNAIL[grid.dim])
+        level = cls.level_of(grid)
         values, weight = observe(level, stack, subjects or range(len(stack)))
         return cls(level, values, weight.expand_as(values))
 

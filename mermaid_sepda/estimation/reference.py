@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..geometry import separable
-from ..registration.likelihood import Likelihood
+from ..registration.likelihood import Comparison, Likelihood
 from ..registration.prior import LowRankPrior
 from ..registration.problem import Images, Problem
 from ..solvers.cholesky import BlockCholesky
@@ -65,12 +65,23 @@ class Hessian:
         return torch.cat([moving[:, : scale.dense].flatten(), every[scale.transform.size :]])
 
     @cached_property
+    def _at_rest(self) -> tuple[Comparison, Tensor]:
+        """The reference compared with itself, and the likelihood's weights there."""
+        reference = self.reference
+        values, slopes = reference.spline.value_and_gradient(reference.positions)
+        at = Comparison(reference.scale.level, values, slopes, values, self.weight)
+        return at, self.likelihood(at).weights
+
+    @property
+    def slopes(self) -> Float[Tensor, "g d *points"]:
+        """The derivative of the standardised residual in the displacement."""
+        return self._at_rest[0].slopes * self._at_rest[1].sqrt()[:, None]
+
+    @cached_property
     def information(self) -> tuple[Float[Tensor, "g m m"], Float[Tensor, " size"]]:
         """The likelihood's part in float64: dense, and the diagonal of the velocity's."""
-        scale, reference = self.reference.scale, self.reference
-        values = reference.spline(reference.positions)
-        at = Images(scale.level, reference.spline, values, self.weight).compare(reference.positions)
-        weights, basis = self.likelihood(at).weights.double(), scale.transform.basis
+        scale, (at, weights) = self.reference.scale, self._at_rest
+        values, weights, basis = at.warped, weights.double(), scale.transform.basis
         rows = basis.rows[:, : scale.dense]
         moving = [m[:, : top + 1].double() for m, top in zip(scale.transform.matrices, rows.max(1), strict=True)]
         gain = [m.double() for m in scale.shading.matrices]
@@ -84,7 +95,7 @@ class Hessian:
                 block = separable.gram(f * g * weights, left, right, down, across)
                 dense[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
                 dense[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
-        squares = (at.slopes.square() * weights[:, None].to(values)).mean(0)
+        squares = self.slopes.square().mean(0)
         return dense, basis.adjoint(squares, [m.square() for m in scale.transform.matrices]).flatten().double()
 
     @cached_property

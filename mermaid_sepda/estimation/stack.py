@@ -13,7 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import InputError
-from ..geometry.arrays import as_mask, as_tensor, without_padding
+from ..geometry.arrays import as_mask, as_tensor
+from ..geometry.gaps import without_padding
 
 SPOOL_BYTES = 2**26
 BATCH_VOXELS, BATCH_VOXELS_ACCELERATOR = 2**19, 2**25
@@ -28,6 +29,8 @@ class _Spool(tempfile.SpooledTemporaryFile[bytes]):
 class ImageStack:
     """Images of one shape. An array is read in place; any other iterable is read once, into a temporary file.
 
+    A sequence that has a method `with_gaps(index)`, as files on one grid do, is read through that.
+
     `like` sets the shape, dtype and device, or else the first image does. `levels` `[n, 2]` are the mean and standard
     deviation of each image within the `mask`, and `partial` says which images lack data anywhere.
     """
@@ -40,7 +43,8 @@ class ImageStack:
             needed = "[n, X, Y] or [n, X, Y, Z]" if like is None else f"[n, {', '.join(map(str, like.shape))}]"
             raise InputError(f"{name} has shape {tuple(self._array.shape)}, but {needed} is needed.")
         self._spool = _Spool(SPOOL_BYTES)
-        stream = iter(images)
+        source: Any = images
+        stream = map(source.with_gaps, range(len(source))) if hasattr(source, "with_gaps") else iter(images)
         if (first := next(stream, None)) is None:
             raise InputError(f"{name} holds no images.")
         self.name, self.gives_tensors = name, isinstance(first, Tensor)

@@ -11,10 +11,12 @@ from ..geometry.pyramid import Level
 from ..noise.base import Noise
 from .appearance import Appearance
 from .atlas import Atlas, Registered
+from .check import MOST_IMAGES, Check
 from .dataset import LEAST_IMAGES, Dataset
 from .findings import Findings
 from .fit import FittedModel
 from .origin import levels_of
+from .pose import Thumbnails
 from .screening import Screening
 
 MOST_MODES, MODE_VALUES = 64, 2**28
@@ -28,8 +30,9 @@ TEXTURE_VOXELS = {False: 2**17, True: 2**20}
 def summarise(dataset: Dataset, screening: Screening, found: Findings, names: list[str]) -> FittedModel:
     grid, stack, out, state = dataset.grid, dataset.images, dataset.out, found.state
     counts, like = stack.counts, stack.like
-    weights, shares, loadings = _modes(found, grid)
-    shown = max(1, min(MOST_MODES, MODE_VALUES // (grid.dim * like.numel()), int((shares > 1e-6).sum())))
+    weights, shares, loadings = principal_modes(
+        found.noise, found.template, grid, found.predictions, found.rank is not None
+    )
     # Each image's row among those that were kept. Strays get one more, at the end.
     place = {image: row for row, image in enumerate(screening.kept)}
     rows = [place.get(screening.copies.get(i, i), len(place)) for i in range(len(screening.poses))]
@@ -37,10 +40,12 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
     def for_all(values: Tensor, stray: float = 0.0) -> Tensor:
         return torch.cat([values, torch.full_like(values[:1], stray)])[rows]
 
-    atlas = registered = appearance = None
+    atlas = registered = appearance = check = None
     if state is not None and dataset.baselines is None:
         known = dataset.template is not None and dataset.momentum is not None
-        atlas = Atlas.of(state, dataset.drift_model(found.momentum), centred=not known)
+        thumbnails = Thumbnails.of(stack, grid, range(min(len(stack), MOST_IMAGES)))
+        check = Check.of(thumbnails)
+        atlas = Atlas.of(state, thumbnails, dataset.drift_model(found.momentum), centred=not known)
         poses = torch.cat([screening.poses[screening.kept], torch.eye(grid.dim + 1).to(like)[None]])[rows]
         registered = Registered(for_all(state.velocities - atlas.centre), poses, for_all(found.excess, math.inf))
         appearance = Appearance.of(state, min(32, max(2, TEXTURE_VOXELS[found.rank is not None] // like.numel())))
@@ -60,9 +65,9 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         grid=grid,
         kernel=dataset.kernel,
         count=len(stack),
-        mode_shares=out(shares[:shown]),
-        mode_weights=out(weights[:shown]),
-        loadings=None if loadings is None else out(for_all(loadings[:, :shown])),
+        mode_shares=out(shares),
+        mode_weights=out(weights),
+        loadings=None if loadings is None else out(for_all(loadings)),
         rank=found.rank,
         left_out=dict(
             sorted(({i: f"it is a copy of {names[j]}" for i, j in screening.copies.items()} | screening.strays).items())
@@ -80,23 +85,27 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         atlas=atlas,
         registered=registered,
         appearance=appearance,
+        check=check,
     )
 
 
-def _modes(found: Findings, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The principal components of the fields over the anatomy: their weights, shares, and the subjects' loadings."""
-    like = found.template
-    sd = found.noise.weights(like, grid.dim).square().mean(0).sqrt()
-    if found.rank is not None:  # Learned fields are principal components already.
+def principal_modes(
+    noise: Noise, like: Tensor, grid: Grid, predictions: Tensor | None = None, learned: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of the fields over the anatomy of the template `like`: their weights, shares, and the subjects' loadings."""
+    sd = noise.weights(like, grid.dim).square().mean(0).sqrt()
+    if learned:  # Learned fields are principal components already.
         variances, rotation = sd.square(), torch.diag(torch.ones_like(sd))
     else:
         level = Level.tiling(grid, MODE_CELLS[grid.dim])
         anatomy = torch.from_numpy(foreground(level.reduce(like).cpu().numpy())).to(like.device)
-        rows = found.noise.vector_fields(grid, level.axes, like)[..., anatomy].flatten(1) * sd[:, None]
+        rows = noise.vector_fields(grid, level.axes, like)[..., anatomy].flatten(1) * sd[:, None]
         variances, rotation = (x.flip(-1).to(like) for x in torch.linalg.eigh((rows @ rows.T).double()))
     shares = variances.clamp_min(0) / variances.sum().clamp_min(1e-30)
-    endpoints = None if found.predictions is None else found.predictions.to(like) / sd.clamp_min(1e-20)
-    return rotation.T * sd, shares, None if endpoints is None else endpoints @ rotation
+    endpoints = None if predictions is None else predictions.to(like) / sd.clamp_min(1e-20)
+    shown = max(1, min(MOST_MODES, MODE_VALUES // (grid.dim * like.numel()), int((shares > 1e-6).sum())))
+    rotation = rotation[:, :shown]
+    return rotation.T * sd, shares[:shown], None if endpoints is None else endpoints @ rotation
 
 
 def _in_kind(noise: Noise, dataset: Dataset) -> Noise:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from jaxtyping import Float
-from scipy import ndimage
 from torch import Tensor
 
 from ..geometry import separable
+from ..geometry.gaps import filled
 from ..geometry.grid import per_axis
 from ..geometry.pyramid import Level
+from ..registration.cauchy import OUTLYING
 from ..registration.spline_velocity import SplineVelocity
 from .space import Scale, observe
 from .stack import ImageStack
@@ -20,17 +20,30 @@ OUTSIDE = 1e-3
 
 
 def unwarped_mean(
-    stack: ImageStack, scale: Scale, unknowns: Float[Tensor, "n size"], subjects: Sequence[int], strides: Sequence[int]
+    stack: ImageStack,
+    scale: Scale,
+    unknowns: Float[Tensor, "n size"],
+    subjects: Sequence[int],
+    strides: Sequence[int],
+    around: tuple[Tensor, float] | None = None,
 ) -> Float[Tensor, "*grid"]:
-    """Of the standardised `subjects`, each where it has data. It is worked out at every `strides`-th voxel."""
+    """Of the standardised `subjects`, each where it has data. It is worked out at every `strides`-th voxel.
+
+    Given the last template and the residual variance `around` it, this is a step towards the most likely template
+    under Cauchy residuals. That keeps edges sharp where a minority of subjects has other anatomy.
+    """
     grid, size = scale.level.grid, scale.transform.size
     level = Level.strided(grid, [(0, n - 1) for n in grid.shape], strides, [(s - 1) / 3 for s in strides])
     transform = SplineVelocity(scale.transform.basis, level.axes, scale.transform.flows)
+    last = 0.0 if around is None else level.reduce(around[0])
     sums = stack.like.new_zeros(2, *level.shape)
     for batch in stack.batches(subjects):
-        images, weight = unwarp(level, *observe(level, stack, batch), transform.inverse(unknowns[batch, :size]))
+        points = transform.inverse(unknowns[batch, :size])
+        images, weight = unwarp(level, *observe(level, stack, batch), points)
+        if around is not None:
+            weight /= (images - last).square_().mul_(1 / (OUTLYING**2 * around[1])).add_(1)
         sums += torch.stack([images.mul_(weight).sum(0), weight.sum(0)])
-    mean = filled(torch.where(sums[1] > OUTSIDE / 2, sums[0] / sums[1], torch.nan))
+    mean = filled(torch.where(sums[1] > 1e-9, sums[0] / sums[1], torch.nan))
     if level.shape == grid.shape:
         return mean
     parts = zip(level.axes, grid.axes, level.step, strict=True)
@@ -49,14 +62,6 @@ def unwarp(level: Level, images: Tensor, weight: Tensor, points: Float[Tensor, "
         weight, images = (level.sampled(x)(points) for x in (weight.expand_as(images), images * weight))
         return images / weight.clamp_min(0.1), inside.mul_(weight * (weight > 0.5))
     return level.sampled(images)(points), inside
-
-
-def filled(image: Tensor) -> Tensor:
-    """With each NaN replaced by the nearest value."""
-    if not (gaps := image.isnan()).any():
-        return image
-    nearest = ndimage.distance_transform_edt(gaps.cpu().numpy(), return_distances=False, return_indices=True)
-    return image[tuple(torch.from_numpy(np.asarray(nearest, np.int64)).to(image.device))]
 
 
 def complete_images(stack: ImageStack, subjects: Sequence[int]) -> Float[Tensor, "n *grid"]:

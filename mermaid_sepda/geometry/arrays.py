@@ -12,9 +12,6 @@ from ..errors import InputError
 
 Array: TypeAlias = NDArray[Any] | Tensor
 
-AIR, THINNEST_AIR, PADDING = -1000.0, -1150.0, -1400.0
-"""In Hounsfield units. Scanners pad with -1500, -2000, -2048, -3024 or less."""
-
 
 def as_tensor(
     value: Any, name: str, like: Tensor | None = None, shape: Sequence[int] | None = None, gaps: bool = False
@@ -63,18 +60,6 @@ def as_mask(value: Any, like: Tensor, shape: Sequence[int]) -> Tensor:
     if not mask.any():
         raise InputError("mask is empty.")
     return mask.to(like)
-
-
-def without_padding(images: Tensor) -> Tensor:
-    """Images `[n, *grid]` with NaN where a CT scanner has padded them: with one value well below that of air."""
-    if images.amin() >= PADDING:
-        return images
-    flat = images.flatten(1)
-    lowest = flat.nan_to_num(0.0).amin(1, keepdim=True)
-    plateau, below_air = (flat == lowest).sum(1, keepdim=True), (flat < THINNEST_AIR).sum(1, keepdim=True)
-    padded = (lowest < PADDING) & (plateau > 0.005 * flat.shape[1]) & (2 * plateau > below_air)
-    padded &= ((flat - AIR).abs() < AIR - THINNEST_AIR).sum(1, keepdim=True) > 0.005 * flat.shape[1]
-    return flat.masked_fill(padded & (flat < THINNEST_AIR), torch.nan).view_as(images) if padded.any() else images
 
 
 def same_kind(result: Tensor, given: object) -> Array:

@@ -71,6 +71,15 @@ class Level:
             self._matrices[key] = separable.tensors(blurs, images)
         return separable.apply(self._matrices[key], images)
 
+    def from_level(self, finer: "Level", values: Tensor) -> Tensor:
+        """As `reduce`, from values at the points of a finer level, whose own blur counts towards this one's."""
+        parts = zip(self.axes, self.widths, finer.axes, finer.widths, finer.step, self.grid.step, strict=True)
+        blurs = [
+            separable.gaussian_blur(len(y), (x - y[0]) / gap, max(0.0, wide**2 - narrow**2) ** 0.5 * h / gap)
+            for x, wide, y, narrow, gap, h in parts
+        ]
+        return separable.apply(separable.tensors(blurs, values), values)
+
     def observe(self, images: Float[Tensor, "n *grid"], known: Tensor | None) -> tuple[Tensor, Tensor]:
         """As `reduce`, from the `known` voxels alone, and a weight from 0 to 1 for each point.
 

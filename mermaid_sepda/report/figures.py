@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
@@ -27,17 +28,18 @@ def viewing(geometry: Geometry) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     return world, geometry.directions[world, axes] * np.where(world == 2, -1, 1) < 0
 
 
-def planes(array: NDArray[Any], geometry: Geometry) -> list[tuple[NDArray[Any], float, str]]:
-    """The slice, or three middle planes, turned as radiologists view them: pixels, aspect ratio and a caption."""
+def planes(array: NDArray[Any], geometry: Geometry, at: Sequence[int]) -> list[tuple[NDArray[Any], Any, str]]:
+    """The slice, or three planes through the voxel `at`, as radiologists view them: pixels, size and a caption."""
     world, against = viewing(geometry)
     order = np.argsort(-world)
+    at = np.where(against, np.array(array.shape) - 1 - at, at)[order].tolist()
     array = np.flip(array, tuple(np.flatnonzero(against).tolist())).transpose(order)
-    spacing, world = geometry.spacing[order], world[order]
+    sides, world = geometry.spacing[order] * array.shape, world[order]
     views = []
     for rows, columns in PLANES[array.ndim]:
-        middle = tuple(slice(None) if i in (rows, columns) else n // 2 for i, n in enumerate(array.shape))
+        cut = tuple(slice(None) if i in (rows, columns) else place for i, place in enumerate(at))
         caption = " \u2194 ".join(SIDES[world[columns]]) if len(geometry.size) == 3 and geometry.unit == "mm" else ""
-        views.append((array[middle], float(spacing[rows] / spacing[columns]), caption))
+        views.append((array[cut], sides[[columns, rows]], caption))
     return views
 
 
@@ -48,45 +50,56 @@ def plot_maps(
     anatomy: NDArray[Any] | None = None,
     region: NDArray[np.bool_] | None = None,
     colours: str = "viridis",
+    *,
+    through: Sequence[int] | None = None,
+    across: int | None = None,
+    signed: bool = False,
 ) -> Figure:
-    """Scalar maps side by side on one colour scale; within `region` only, and over `anatomy` if it is given."""
+    """Scalar maps on one colour scale and one scale of length, within `region` only, and with grey for NaN.
+
+    The edges of `anatomy` are drawn over them as thin lines, which leave the colours true. A volume is cut `through`
+    a voxel, or else through the middle. Slices stand `across` to a row. `signed` centres the colours on zero.
+    """
     shown = np.ones(geometry.shape, bool) if region is None else region
-    values = np.concatenate([field[shown] for field in maps.values()])
+    values = np.concatenate([field[shown & np.isfinite(field)] for field in maps.values()] + [np.zeros(1)])
     box = ndimage.find_objects(shown.astype(np.uint8))[0]
     margin = 2 + max(part.stop - part.start for part in box) // 12
-    box = tuple(slice(max(0, part.start - margin), part.stop + margin) for part in box)
-    low, high = min(0, float(values.min())), float(np.quantile(values[values >= values.mean()], 0.998))
-    views = [planes(np.where(shown, field, np.nan)[box], geometry) for field in maps.values()]
-    under = None if anatomy is None else planes(anatomy[box], geometry)
-    sizes = np.array([(pixels.shape[1], len(pixels) * aspect) for pixels, aspect, _ in views[0]], float)
-    flat = len(sizes) == 1
-    if flat:
-        figure, panels, bar = _panels(sizes.repeat(len(maps), 0), 1)
-    else:
-        figure, panels, bar = _panels(sizes, len(maps))
-    for row, title, view in zip(panels.reshape(len(maps), -1), maps, views, strict=True):
+    middle = [(part.start + part.stop) // 2 for part in box] if through is None else list(through)
+    box = tuple(
+        slice(max(0, min(p.start - margin, i)), max(p.stop + margin, i + 1)) for p, i in zip(box, middle, strict=True)
+    )
+    at = [i - part.start for i, part in zip(middle, box, strict=True)]
+    sizes = abs(values) if signed else values
+    high = float(np.quantile(sizes[sizes >= sizes.mean()], 0.998)) or 1.0
+    low = -high if signed else float(values.min())
+    views = [planes(np.where(shown, field, np.nan)[box], geometry, at) for field in maps.values()]
+    under = None if anatomy is None else planes(anatomy[box], geometry, at)
+    levels = None if anatomy is None else np.unique(np.quantile(anatomy[box], [0.01, 0.99]) @ [[0.7, 0.3], [0.3, 0.7]])
+    sides, per_row = np.array([size for _, size, _ in views[0]]), 1 if geometry.grid.dim == 3 else across or len(maps)
+    figure, panels, bar = _panels(np.tile(sides, (per_row, 1)), -(-len(maps) // per_row))
+    palette = colormaps[colours].with_extremes(bad="0.85")
+    for panel in panels:
+        panel.set_axis_off()
+    for row, title, view in zip(panels.reshape(-1, len(sides)), maps, views, strict=False):
         for i, (pixels, _, caption) in enumerate(view):
-            if under is not None:
-                row[i].imshow(under[i][0], "gray", aspect="auto")
-            image = row[i].imshow(pixels, colours, aspect="auto", vmin=low, vmax=high, alpha=0.7 if under else 1)
-            row[i].set_axis_off()
+            image = row[i].imshow(pixels, palette, aspect="auto", vmin=low, vmax=high)
+            if under is not None and np.ptp(under[i][0]) > 0:
+                row[i].contour(under[i][0], levels, colors="k", linewidths=0.35, alpha=0.6)
             row[i].annotate(caption, (0.5, 0), (0, -4), "axes fraction", "offset points", ha="center", va="top")
-        row[len(row) // 2].set_title(title, y=1, parse_math=False)
+        row[len(row) // 2].set_title(title, y=1, parse_math=False, fontsize=11 if per_row < 4 else 9)
     figure.colorbar(image, cax=bar, label=label).ax.ticklabel_format(scilimits=(-3, 5))
     return figure
 
 
-def _panels(shapes: NDArray[Any], rows: int) -> tuple[Figure, NDArray[Any], Axes]:
-    """Rows of equally high panels, whose widths and heights are as `shapes` `[columns, 2]`, and a colour bar's axes."""
-    ratios = shapes[:, 0] / shapes[:, 1]
-    high = min(PANEL * (1.4 if rows * len(ratios) == 1 else 1), WIDEST / ratios.sum())
-    lefts, pitch = np.cumsum([GAP, *(ratios * high + GAP)]), high + 2 * MARGIN
-    size = np.array([lefts[-1] + 1.1, rows * pitch] * 2)
+def _panels(sides: NDArray[Any], rows: int) -> tuple[Figure, NDArray[Any], Axes]:
+    """Rows of panels whose widths and heights are `sides` `[columns, 2]` on one scale, and a colour bar's axes."""
+    tallest = PANEL * (1.4 if rows * len(sides) == 1 else 1 if rows < 4 else 0.6)
+    inches = sides * min(tallest / sides[:, 1].max(), WIDEST / sides[:, 0].sum())
+    lefts, high = np.cumsum([GAP, *(inches[:, 0] + GAP)]), inches[:, 1].max()
+    size = np.array([lefts[-1] + 1.1, rows * (high + 2 * MARGIN)] * 2)
     figure = Figure(tuple(size[:2]))
-    bottoms = MARGIN + pitch * np.arange(rows)[::-1]
-    boxes = [
-        (left, bottom, ratio * high, high) for bottom in bottoms for left, ratio in zip(lefts, ratios, strict=False)
-    ]
+    bottoms = MARGIN + (high + 2 * MARGIN) * np.arange(rows)[::-1]
+    boxes = [(x, bottom + (high - h) / 2, w, h) for bottom in bottoms for x, (w, h) in zip(lefts, inches, strict=False)]
     boxes.append((lefts[-1] + GAP, MARGIN, 0.16, size[1] - 2 * MARGIN))
     *panels, bar = (figure.add_axes(tuple(box / size)) for box in boxes)
     return figure, np.array(panels), bar

@@ -3,11 +3,13 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from zipfile import BadZipFile
 
 import numpy as np
 import pydantic
@@ -16,15 +18,19 @@ from pydantic import Field, FiniteFloat
 
 from .. import __version__
 from ..errors import InputError
-from ..noise.base import Noise
+from ..estimation.storage import noise_from
+from ..noise.base import FAMILIES, Noise
 from ..noise.families import RadialNoise, SinusoidalNoise
 from ..plugin.image_io import Geometry
-from ..plugin.settings import RADIAL
+from .regridding import regridded
 
 RECORD = "result.json"
 FORMAT = "mermaid_sepda"
-VERSION = 1
-FAMILIES: dict[str, Any] = {**RADIAL, "sinusoidal": SinusoidalNoise}
+VERSION = 2
+"""Format 1 has no `MODEL` file, and is otherwise a part of this one."""
+MODEL = "model.npz"
+PLACED_FAMILIES = ("gaussian", "bspline", "sinusoidal")
+"""Those whose few numbers stand in the record itself."""
 
 Point = Annotated[list[FiniteFloat], Field(min_length=3, max_length=3)]
 
@@ -64,7 +70,7 @@ class StoredNoise(_Strict):
         grid = geometry.grid
         amplitudes = plain(noise.amplitudes).astype(float)
         amplitudes = amplitudes if amplitudes.ndim else np.full(noise.count(grid.dim), amplitudes)
-        family: Any = next(name for name, kind in FAMILIES.items() if isinstance(noise, kind))
+        family: Any = noise.name
         stored = cls(type=family, amplitudes=(amplitudes * grid.scale).tolist(), duration=noise.duration)
         if isinstance(noise, RadialNoise):
             stored.centres = geometry.to_world(plain(noise.centres) / grid.step).tolist()
@@ -91,7 +97,8 @@ class StoredNoise(_Strict):
                 raise InputError("its amplitudes differ by axis, and this image's axes are turned against those.")
             amplitudes = amplitudes[..., cosines.argmax(1)]
         centres = geometry.to_index(np.array(self.centres)) * grid.step
-        noise: Noise = FAMILIES[self.type](centres, np.array(self.width) / grid.scale, amplitudes, self.duration)
+        family: Any = FAMILIES[self.type]
+        noise: Noise = family(centres, np.array(self.width) / grid.scale, amplitudes, self.duration)
         if (
             np.linalg.norm(centres - centres.clip(0, grid.extent), axis=1) > 4 * np.array(self.width) / grid.scale
         ).all():
@@ -116,8 +123,26 @@ def describe(
         "inputs": {name: str(path) for name, path in inputs.items() if path is not None},
         **entries,
         "geometry": StoredGeometry.of(geometry).model_dump(),
-        **({} if noise is None else {"noise": StoredNoise.of(noise, geometry).model_dump(exclude_none=True)}),
+        **({} if noise is None else {"noise": _described(noise, geometry)}),
     }
+
+
+def _described(noise: Noise, geometry: Geometry) -> dict[str, Any]:
+    if noise.name in PLACED_FAMILIES:
+        return StoredNoise.of(noise, geometry).model_dump(exclude_none=True)
+    return {"type": noise.name, "profiles": noise.count(len(geometry.shape)), "file": MODEL}
+
+
+@contextmanager
+def model_arrays(folder: Path) -> Iterator[Mapping[str, Any]]:
+    """Those of a fit's folder. Any fault in them, met while they are in use, is an error that names the file."""
+    try:
+        with np.load(folder / MODEL, allow_pickle=False) as arrays:
+            yield arrays
+    except InputError as error:
+        raise InputError(f"{folder / MODEL}: {error}") from error
+    except (OSError, EOFError, ValueError, KeyError, TypeError, BadZipFile) as error:
+        raise InputError(f"{folder / MODEL} is missing or damaged: {error}.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -155,8 +180,8 @@ def read_record(path: Path) -> dict[str, Any]:
     record = read_json(path)
     if record.get("format") != FORMAT:
         raise InputError(f"{path} is not a result of {FORMAT}.")
-    if record.get("version") != VERSION:
-        raise InputError(f"{path} has format version {record.get('version')!r}; this release reads version {VERSION}.")
+    if record.get("version") not in range(1, VERSION + 1):
+        raise InputError(f"{path} has format version {record.get('version')!r}; this release reads 1 to {VERSION}.")
     return record
 
 
@@ -168,9 +193,12 @@ def load_noise(path: str | PathLike[str], geometry: Geometry | None = None) -> N
         raise InputError(f"{file} holds no noise.")
     try:
         fitted_on = StoredGeometry.model_validate(record.get("geometry")).restored()
+        if isinstance(record["noise"], dict) and "file" in record["noise"]:
+            with model_arrays(file.parent) as arrays:
+                return regridded(noise_from(arrays), fitted_on, geometry or fitted_on)
         return StoredNoise.model_validate(record["noise"]).restored(fitted_on, geometry or fitted_on)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{file}: {(*first['loc'], 'geometry or noise')[0]}: {first['msg']}.") from error
     except (ValueError, IndexError) as error:
-        raise InputError(f"{file}: {error}") from error
+        raise InputError(str(error) if MODEL in str(error) else f"{file}: {error}") from error

@@ -8,12 +8,14 @@ from os import PathLike
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...errors import InputError
+from ...geometry.gaps import filled
 from ...geometry.grid import MIN_SIDE
 from .finding import Search, Source
-from .reading import read_images
+from .gaps import read_with_gaps, with_nan
 from .scan import Alignment, Geometry, Placement, Scan
 
 Align: TypeAlias = Literal["auto", "world", "centre", "rigid", "affine"]
@@ -87,10 +89,10 @@ class Cohort:
         self.notes: dict[str, tuple[str, ...]] = {}
         self._members: list[_Member] = []
         self._kept: dict[Source, list[Scan]] = {}
-        self._read_again = lru_cache(1)(read_images)  # the frames of a 4D file follow one another
+        self._read_again = lru_cache(1)(read_with_gaps)  # the frames of a 4D file follow one another
         room = KEPT_BYTES
         for path in progress(sources, "Reading"):
-            scans = read_images(path)
+            scans = read_with_gaps(path)
             for i, scan in enumerate(scans):
                 checksum = zlib.crc32(np.ascontiguousarray(scan.data).data)
                 partial = scan.measured is not None
@@ -131,7 +133,19 @@ class Cohort:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> NDArray[np.float32]:
-        image, own = self.placements[index].image(self.scan(index).data), self._members[index].levels
+        """Where the member has no data, its nearest values go on."""
+        scan, own = self.scan(index), self._members[index].levels
+        whole = scan.data if scan.measured is None else filled(torch.from_numpy(with_nan(scan))).numpy()
+        return self._rescaled(self.placements[index].image(whole), own)
+
+    def with_gaps(self, index: int) -> NDArray[np.float32]:
+        """With NaN where the member has no data, which is how `estimate` takes it."""
+        scan, placement = self.scan(index), self.placements[index]
+        if placement.identical:
+            return self._rescaled(with_nan(scan), self._members[index].levels)
+        return np.where(placement.covered(scan.measured), self[index], np.float32("nan"))
+
+    def _rescaled(self, image: NDArray[np.float32], own: Levels) -> NDArray[np.float32]:
         if not self.rescaled:
             return image
         return np.asarray((image - own.floor) * (self._levels.contrast / own.contrast) + self._levels.floor, np.float32)

@@ -1,0 +1,1 @@
+"""What a fitted model answers: draws, scores, effects, regions and forecasts."""

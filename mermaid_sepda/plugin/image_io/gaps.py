@@ -1,0 +1,31 @@
+"""Reads the scans of a cohort, in which NaN and a CT scanner's padding stand for no data."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...errors import InputError
+from ...geometry.gaps import without_padding
+from .finding import Source
+from .reading import read_images
+from .scan import Scan
+
+
+def read_with_gaps(path: Source) -> list[Scan]:
+    """As `read_images`. Where a scan has no data it is not `measured`, and has its least value."""
+    scans = []
+    for scan in read_images(path, nan=True):
+        data = without_padding(torch.from_numpy(np.require(scan.data, np.float32, ["C", "W"]))[None])[0].numpy()
+        if (gaps := np.isnan(data)).all():
+            raise InputError(f"{scan.name} has no data: it is all NaN.")
+        if gaps.any():
+            measured = ~gaps if scan.measured is None else scan.measured & ~gaps
+            scan = replace(scan, data=np.where(gaps, np.nanmin(data), data), measured=measured)
+        scans.append(scan)
+    return scans
+
+
+def with_nan(scan: Scan) -> NDArray[np.float32]:
+    return scan.data if scan.measured is None else np.where(scan.measured, scan.data, np.float32("nan"))

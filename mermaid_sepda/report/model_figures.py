@@ -1,0 +1,78 @@
+"""The figures of a fitted model. Each takes the `geometry` of the fit's grid, and a voxel to cut volumes `through`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from ..estimation.fit import FittedModel
+from ..geometry.foreground import foreground
+from ..geometry.pyramid import Level
+from ..plugin.image_io import Geometry
+from .figures import chart, plot_maps
+from .record import plain
+
+SHOWN_MODES = {2: 3, 3: 2}
+SHOWN_CELLS, SQUARINGS = {2: 400, 3: 96}, 5
+"""Along the longest side of the lattice on which a mode's flow is found, by scaling and squaring."""
+
+Through = Sequence[int] | None
+
+
+def geometry_for(fit: FittedModel, geometry: Geometry | None) -> Geometry:
+    return geometry or getattr(fit, "geometry", None) or Geometry.of(fit.grid.shape, fit.grid.spacing)
+
+
+def anatomy_of(fit: FittedModel) -> NDArray[np.bool_]:
+    """The template's foreground, as far as any subject has data."""
+    return foreground(plain(fit.template), plain(fit.subject_counts) > 0)
+
+
+def plot_variability(
+    fit: FittedModel, geometry: Geometry | None = None, through: Through = None, unit: str = ""
+) -> Figure:
+    """The standard deviation of the displacement between its 95% limits. Grey stands for not measured."""
+    geometry, measured = geometry_for(fit, geometry), plain(fit.measured)
+    low, high = np.moveaxis(plain(fit.displacement_sd_interval), -1, 0)
+    maps = {"Lower limit": low, "Standard deviation": plain(fit.displacement_sd), "Upper limit": high}
+    maps = {name: np.where(measured, values, np.nan) for name, values in maps.items()}
+    return plot_maps(
+        maps, geometry, f"SD ({unit or geometry.unit})", plain(fit.template), anatomy_of(fit), through=through
+    )
+
+
+def plot_modes(fit: FittedModel, geometry: Geometry | None = None, through: Through = None) -> Figure:
+    """The template, deformed along the leading modes by minus and plus two standard deviations."""
+    grid, template = fit.grid, torch.as_tensor(fit.template)
+    level, source = Level.tiling(grid, SHOWN_CELLS[grid.dim]), Level.tiling(grid).sampled(template[None])
+    weights, identity, images = torch.as_tensor(fit.mode_weights)[: SHOWN_MODES[grid.dim]], grid.identity(template), {}
+    modes, points = fit.noise.synthesis(grid, level.axes, template)(weights), level.reduce(identity)
+    for sign, side in ((-2, "\u22122"), (2, "+2")):
+        for i, mode in enumerate(modes):
+            moved = mode * (-sign / 2**SQUARINGS)
+            for _ in range(SQUARINGS):
+                moved = moved + level.sampled(moved)((points + moved).expand(grid.dim, *moved.shape))
+            moved = level.sampled(moved)(identity.expand(grid.dim, *identity.shape))
+            images[i, f"Mode {i + 1} ({float(fit.mode_shares[i]):.0%}), {side} SD"] = plain(
+                source((identity + moved)[None])[0]
+            )
+    ordered = images.items() if grid.dim == 2 else sorted(images.items(), key=lambda item: item[0][0])
+    maps = {title: image for (_, title), image in ordered}
+    return plot_maps(maps, geometry_for(fit, geometry), "intensity", colours="gray", through=through, across=len(modes))
+
+
+def plot_check(real: NDArray[Any], drawn: NDArray[Any]) -> Figure:
+    """Scores `[n, k]` of held-out subjects beside those of drawn ones, in the former's standard deviations."""
+    figure, axes = chart(top=0.4)
+    rng, scale = np.random.default_rng(0), real.std(0, ddof=1).clip(1e-12)
+    for scores, offset, colour, name in ((real, -0.17, "k", "held-out subjects"), (drawn, 0.17, "C1", "drawn")):
+        places = np.arange(1, real.shape[1] + 1) + offset + rng.uniform(-0.09, 0.09, scores.shape)
+        axes.plot(
+            places.ravel(), ((scores - scores.mean(0)) / scale).ravel(), ".", color=colour, markersize=4, label=name
+        )
+    axes.set(xlabel="principal component of the images", ylabel="score (SD)", xticks=range(1, real.shape[1] + 1))
+    figure.legend(loc="upper center", ncols=2, frameon=False)
+    return figure
