@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from ..estimation.covariates import Covariates
 from ..estimation.dataset import read_dataset
 from ..estimation.estimate import Options, fit_cohort
 from ..geometry.kernel import GaussianKernel, Kernel
@@ -22,6 +23,7 @@ def estimate(
     spacing: Any = None,
     mask: Any = None,
     *,
+    covariates: Any = None,
     intervals: Any = None,
     kernel: Kernel | None = None,
     method: Literal["likelihood", "mean", "variance"] = "likelihood",
@@ -44,6 +46,7 @@ def estimate(
         momentum: The drift `[d, *grid]`, or None to estimate it. Give zeros for no drift.
         spacing: The physical voxel size.
         mask: Only voxels of the images where this is not zero count.
+        covariates: A dict of columns or a DataFrame, numeric or categorical, with a row for each image.
         intervals: For longitudinal data, the time from each baseline to its image.
         kernel: Turns momentum into velocity; mermaid's default smoother unless given.
         method: "likelihood" registers each subject. "mean" matches the mean image, as the paper does, and
@@ -69,4 +72,6 @@ def estimate(
     dataset = replace(
         dataset, progress=progress or dataset.progress, client=client, likelihood=similarity or dataset.likelihood
     )
+    if covariates is not None:
+        dataset = replace(dataset, covariates=Covariates.of(covariates, dataset.names))
     return Fit.of(fit_cohort(dataset, options))

@@ -4,6 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..errors import InputError
@@ -31,3 +32,8 @@ def whole(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
     return int(value)
+
+
+def as_seed(seed: Any) -> int:
+    """None gives a fresh one."""
+    return int(np.random.default_rng().integers(2**53)) if seed is None else whole(seed, "seed", 0)

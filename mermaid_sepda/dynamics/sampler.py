@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -21,7 +20,7 @@ from ..geometry.spline import Spline
 from ..noise.base import Noise, as_noise
 from ..parallel import Client, in_order, torch_has_the_cores
 from .flow import Flow, Model, TracedFlow
-from .inputs import as_momentum, drift_of, positive, whole
+from .inputs import as_momentum, as_seed, drift_of, positive, whole
 from .paths import GivenPaths, SeededPaths
 from .resolution import first_nodes, resolve
 
@@ -89,7 +88,7 @@ def simulate(
     count, first, tolerance = whole(count, "count"), whole(first, "first", 0), positive(tolerance, "tolerance")
     paths: SeededPaths | GivenPaths
     if increments is None:
-        seed = int(np.random.default_rng().integers(2**53)) if seed is None else whole(seed, "seed", 0)
+        seed = as_seed(seed)
         paths = SeededPaths(model, seed, whole(steps, "steps", 1, 4096), range(first, first + count))
     else:
         seed, paths = None, GivenPaths(model, as_tensor(increments, "increments", image), count)

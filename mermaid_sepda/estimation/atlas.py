@@ -1,7 +1,7 @@
 """What a fit keeps of its registrations: enough to register new subjects in the same way, and to give anyone's map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -14,25 +14,32 @@ from ..dynamics.characteristics import Characteristics
 from ..dynamics.flow import Model
 from ..dynamics.response import drift_flow
 from ..errors import ConvergenceError
+from ..geometry import separable
 from ..geometry.basis import Basis
 from ..geometry.folds import folded, smoothed_over
 from ..geometry.grid import Grid
+from ..geometry.jacobian import stretch
 from ..geometry.pyramid import Level
+from ..geometry.reading import nearest
 from ..geometry.spline_periodic import PeriodicSpline
 from ..parallel import Client
 from ..registration.affine import Motion, identity, moved
 from ..registration.spline_velocity import SplineVelocity
 from . import batch as tasks
+from .covariance import image_metric
 from .dataset import Dataset
 from .groupwise import Groupwise
-from .hyperprior import Hyperprior
 from .pose import Thumbnails
 from .preparation import levelled, placed
+from .reference import Hessian
 from .screening import find_poses, find_strays, flatness, resemblance
 from .stack import ImageStack
+from .sweeping import hessians_of, register_all
 
-NODES_PER_KNOT, SQUARINGS = 3, 6
+NODES_PER_KNOT, SQUARINGS = 3, 4
 """Of the maps that are handed out, which are read by cubic splines and are then within 0.05 voxels of the flow."""
+LEAST_STRETCH = 0.02
+"""A determinant on the lattice is not resolved below this."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,15 @@ class Atlas:
     def basis(self) -> Basis:
         return self.sweeps[-1].scale.transform.basis
 
+    @cached_property
+    def hessians(self) -> list[Hessian]:
+        """On each scale."""
+        return hessians_of(self.sweeps, self.reference, self.mask, self.weight)
+
+    @cached_property
+    def metric(self) -> Float[Tensor, "d d *knots"]:
+        return image_metric(self.hessians[-1])
+
     def register(self, images: Any, client: Client | None = None) -> tuple[Registered, dict[int, str]]:
         """New subjects, and the reason for each that is no deformed copy of the reference."""
         grid, stack = self.grid, ImageStack(images, "images", self.reference, self.mask)
@@ -104,21 +120,8 @@ class Atlas:
         strays = find_strays(thumbnails, small, poses, partial(flatness, stack), self.usual)
         stack, times = levelled(placed(stack, grid, everyone, poses), grid, small), self.mean.new_ones(len(stack))
         dataset = Dataset(grid, self.drift.kernel, stack, times, None, None, None, False, client=client)
-        unknowns, first = stack.like.new_zeros(len(stack), self.sweeps[0].scale.size), Hyperprior.of(self.basis)
-        unknowns[:, : len(self.mean)] = self.mean
-        for sweep in self.sweeps:
-            finest, hyperprior = sweep is self.sweeps[-1], replace(first, prior=sweep.prior)
-            weight = (
-                self.weight
-                if finest
-                else sweep.scale.level.observe(self.reference[None], None if self.mask is None else self.mask[None])[1]
-            )
-            state = Groupwise(
-                dataset, sweep.scale, self.reference, sweep.likelihood, hyperprior, unknowns, self.mean, weight
-            )
-            state, results = state.swept(tasks.converge if finest else tasks.approach, everyone)
-            unknowns = state.unknowns
-        return Registered(state.velocities - self.centre, poses, torch.cat([rest[0] for _, rest in results])), strays
+        unknowns, excess = register_all(dataset, self.hessians, self.mean)
+        return Registered(unknowns[:, : len(self.mean)] - self.centre, poses, excess), strays
 
     def maps(self, subjects: Registered, inverse: bool = False) -> Float[Tensor, "n d *grid"]:
         """In units, with subject = template(map); or the `inverse` maps, on the template's grid. None folds."""
@@ -130,6 +133,27 @@ class Atlas:
                 )
             maps[i] = mended
         return maps
+
+    def log_jacobians(self, subjects: Registered) -> Float[Tensor, "n *lattice"]:
+        """Of each subject's volume over the reference's."""
+        logs = (
+            stretch(separable.partials(self._derivatives, self._displacement(subjects.velocities, True)))
+            .clamp_min_(LEAST_STRETCH)
+            .log_()
+        )
+        return logs.sub_(torch.linalg.det(subjects.poses).log().view(-1, *[1] * self.grid.dim))
+
+    def log_rates(self, velocities: Float[Tensor, "n size"]) -> Float[Tensor, "n *lattice"]:
+        """The same to first order, for small changes: minus the divergence."""
+        fields = self.basis.vectors(velocities, self.basis.at(self.lattice.axes)).unbind(1)
+        parts = zip(self._derivatives, fields, range(-self.grid.dim, 0), strict=True)
+        return -torch.stack([separable.along(*part) for part in parts]).sum(0)
+
+    def on_reference(self, labels: Tensor) -> Tensor:
+        """From the template's grid."""
+        if self.drift.momentum is None:
+            return labels
+        return nearest(labels, self.grid.to_index(self._drifted(self.grid.identity(self.reference)[None], False)[0]))
 
     def on_template(self, fields: Float[Tensor, "n *grid"]) -> Float[Tensor, "n *grid"]:
         """From the reference's grid."""
@@ -148,20 +172,31 @@ class Atlas:
         return self._drifted(self._flowed(velocities, moved(poses, positions, grid.dim), False), False)
 
     def _flowed(self, velocities: Tensor, points: Tensor, inverse: bool) -> Tensor:
-        level, flows = self._lattice, self.sweeps[-1].scale.transform.flows
-        transform = SplineVelocity(self.basis, level.axes, flows=False)
+        return self._read(self._displacement(velocities, inverse), points).add_(points)
 
-        def read(fields: Tensor, at: Tensor) -> Tensor:
-            return torch.stack([level.sampled(field)(at) for field in fields.unbind(1)], 1)
+    def _displacement(self, velocities: Tensor, inverse: bool) -> Float[Tensor, "n d *lattice"]:
+        transform = self._transform
+        if not self.sweeps[-1].scale.transform.flows:
+            return (transform.inverse(velocities) if inverse else transform(velocities).points) - transform.positions
+        field = self.basis.vectors(velocities / (-1 if inverse else 1) / 2**SQUARINGS, transform.matrices)
+        field = self._read(field, transform.positions + field / 2)
+        for _ in range(SQUARINGS):
+            field = field + self._read(field, transform.positions + field)
+        return field
 
-        if flows:
-            field = self.basis.vectors(velocities / (-1 if inverse else 1) / 2**SQUARINGS, transform.matrices)
-            field = read(field, transform.positions + field / 2)
-            for _ in range(SQUARINGS):
-                field = field + read(field, transform.positions + field)
-        else:
-            field = (transform.inverse(velocities) if inverse else transform(velocities).points) - transform.positions
-        return read(field, points).add_(points)
+    def _read(self, fields: Tensor, points: Tensor) -> Tensor:
+        return torch.stack([self.lattice.sampled(field)(points) for field in fields.unbind(1)], 1)
+
+    @cached_property
+    def _transform(self) -> SplineVelocity:
+        return SplineVelocity(self.basis, self.lattice.axes, flows=False)
+
+    @cached_property
+    def _derivatives(self) -> list[Tensor]:
+        parts = zip(self.lattice.shape, self.lattice.step, strict=True)
+        return separable.tensors(
+            [separable.natural_spline(n, np.arange(float(n)), True) / h for n, h in parts], self.reference
+        )
 
     def _drifted(self, points: Tensor, inverse: bool) -> Tensor:
         if self.drift.momentum is None:
@@ -176,7 +211,7 @@ class Atlas:
         return [PeriodicSpline(paths.displacement(cells, inverse), self.grid) for inverse in (False, True)]
 
     @cached_property
-    def _lattice(self) -> Level:
+    def lattice(self) -> Level:
         """Over the whole image, since the flow carries the box's border a little way."""
         gap, grid = self.basis.pitch / NODES_PER_KNOT, self.grid
         axes = [

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -60,7 +59,7 @@ def solve(
     found = descend(problem, start, at, ITERATIONS)
     excess = likelihood.excess(comparison := problem.compare(found)[1])
     behind = excess > STRAGGLING * excess.median().clamp_min(1)
-    if hessian.reference.count == 1 and behind.any():
+    if len(problem.images.source.coefficients) == 1 and behind.any():
         again, few = found[behind], problem.rows(behind)
         for loss in (likelihood.relaxed(excess[behind]), likelihood):
             again = descend(replace(few, likelihood=loss), again, few.compare(again), ITERATIONS)
@@ -74,14 +73,14 @@ def solve(
 
 
 def approach(shared: Sweep | Hessian, own: Tensor | None, start: Tensor, *subjects: Tensor) -> Results:
-    hessian = _hessian(shared, own, *subjects)
-    return (solve(hessian, hessian.problem(*subjects), start, roughly=True)[0],)
+    hessian, problem = _set_up(shared, own, *subjects)
+    return (solve(hessian, problem, start, roughly=True)[0],)
 
 
 def converge(shared: Sweep | Hessian, own: Tensor | None, start: Tensor, *subjects: Tensor) -> Results:
     """Then the residuals' excess."""
-    hessian = _hessian(shared, own, *subjects)
-    found, at = solve(hessian, hessian.problem(*subjects), start)
+    hessian, problem = _set_up(shared, own, *subjects)
+    found, at = solve(hessian, problem, start)
     return found, hessian.likelihood.excess(at)
 
 
@@ -89,23 +88,26 @@ def expectation(
     shared: Sweep | Hessian, own: Tensor | None, start: Tensor, probes: Tensor, *subjects: Tensor
 ) -> Results:
     """Then what updates the hyperparameters: the comparison, what is recovered of `probes`, and the degrees."""
-    hessian = _hessian(shared, own, *subjects)
-    found, at = solve(hessian, hessian.problem(*subjects), start)
+    hessian, problem = _set_up(shared, own, *subjects)
+    found, at = solve(hessian, problem, start)
     recovered = hessian.recovered(probes) * len(found)
     return found, at.warped, at.slopes, at.target, recovered, found.new_tensor(hessian.degrees)
 
 
 def linearise(shared: Sweep, own: Tensor, start: Tensor, *subjects: Tensor) -> Results:
     """Then the residuals' excess, and the three tensors of each subject's whitened observations."""
-    hessian, (*_, mean, spread) = _hessian(shared, own, *subjects), subjects
-    found, at = solve(hessian, hessian.problem(*subjects), start)
+    (hessian, problem), (*_, mean, spread) = _set_up(shared, own, *subjects), subjects
+    found, at = solve(hessian, problem, start)
     each = (whitened(hessian, i, found[i : i + 1], mean[i : i + 1], spread[i]) for i in range(len(found)))
     return found, hessian.likelihood.excess(at), *[part for parts in each for part in parts]
 
 
-def _hessian(shared: Sweep | Hessian, own: Tensor | None, *subjects: Tensor) -> Hessian:
+def _set_up(shared: Sweep | Hessian, own: Tensor | None, *subjects: Tensor) -> tuple[Hessian, Problem]:
     if isinstance(shared, Hessian):
-        return shared
+        return shared, (
+            shared if own is None else replace(shared, reference=Reference(shared.reference.scale, own))
+        ).problem(*subjects)
     assert own is not None
     _, weight, _, spread = subjects
-    return Hessian(Reference(shared.scale, own), shared.likelihood, shared.prior, weight, spread.to(torch.float64))
+    hessian = Hessian(Reference(shared.scale, own), shared.likelihood, shared.prior, weight, spread.double())
+    return hessian, hessian.problem(*subjects)

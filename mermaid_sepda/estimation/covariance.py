@@ -19,6 +19,12 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import interpolate
+
+from ..geometry import separable
+from ..geometry.basis import Basis
+from .reference import Hessian
+from .space import knot_level
 
 WINDOWS = {2: 5, 3: 3}
 """Along the longest side of the box. More would leave each too few fields."""
@@ -26,6 +32,8 @@ REMAINDER_FIELDS = 500
 """Shared among the windows. The size of a fit, and the cost of a draw, grow with their number."""
 MOST_RANK = 200
 """Further components go to the remainder."""
+BACKGROUND = 1e-3
+"""The weight of a knot away from the anatomy, where the velocity is only a guess."""
 RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 """Those that are tried. The score is flat enough between them."""
 
@@ -130,3 +138,30 @@ def measure(fields: Fields, metric: Tensor) -> Float[Tensor, "k values"]:
     if metric.dim() < fields.dim():
         return (fields * metric).flatten(1)
     return torch.stack([(row * fields).sum(1) for row in metric], 1).flatten(1)
+
+
+def at_voxels(basis: Basis, fields: Fields) -> Float[Tensor, "*grid d d"]:
+    """`pointwise` for fields at the knots. It is found halfway between them too, and is linear in between."""
+    between = separable.tensors(
+        [separable.spline_within(*x) for x in zip(basis.knots, basis.samples, basis.bounds, strict=True)], fields
+    )
+    tensors = torch.stack([pointwise(separable.apply(between, part)) for part in fields.split(32)]).sum(0)
+    sizes, dim = [high - low + 1 for low, high in basis.box], basis.grid.dim
+    flat = tensors.flatten(-2).movedim(-1, 0)[None]
+    within = interpolate(flat, sizes, mode="bilinear" if dim == 2 else "trilinear", align_corners=True)
+    margins = [x for (low, high), n in zip(basis.box, basis.grid.shape, strict=True) for x in (n - 1 - high, low)]
+    return torch.nn.functional.pad(within, margins[::-1], mode="replicate")[0].movedim(0, -1).unflatten(-1, (dim, dim))
+
+
+def image_metric(hessian: Hessian) -> Float[Tensor, "d d *knots"]:
+    """Halfway between plain lengths and the images' information about a displacement, at each knot.
+
+    Under it, variation counts for more where the images show it: a ventricle's wall for much, sliding along an edge or
+    the guesswork of matching sulci for little.
+    """
+    basis, level = hessian.reference.scale.transform.basis, hessian.reference.scale.level
+    slopes = hessian.slopes[0]
+    tensors = knot_level(basis).from_level(level, slopes * slopes[:, None]).movedim((0, 1), (-2, -1))
+    values, axes = torch.linalg.eigh(tensors)
+    roots = (values.clamp_min(0) / values.mean() + BACKGROUND) ** 0.25
+    return ((axes * roots[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))

@@ -20,6 +20,7 @@ from ..parallel import Client
 from ..registration.affine import Motion
 from ..registration.cauchy import Cauchy
 from ..registration.likelihood import Likelihood
+from .covariates import Covariates
 from .stack import ImageStack
 
 LEAST_IMAGES = 3
@@ -44,6 +45,7 @@ class Dataset:
     motion: Motion = "rigid"
     """What counts as pose."""
     names: Sequence[str] = ()
+    covariates: Covariates | None = None
 
     @property
     def time(self) -> float:

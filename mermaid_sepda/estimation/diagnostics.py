@@ -7,6 +7,7 @@ from .groupwise import Groupwise
 from .marginal import Parameters
 from .mixed import MixedModel
 from .observations import split
+from .sweeping import batches_of
 
 MOST_JUDGED = 64
 """Held-out subjects, who give the explained variance to about 1%."""
@@ -53,7 +54,7 @@ def explained_variance(state: Groupwise, subjects: list[int], posed: Tensor, mov
     """
     drift = state.spans[subjects, None].to(moved) * state.velocities.mean(0)
     shading, sums, done = state.unknowns[subjects, moved.shape[1] :], moved.new_zeros(2), 0
-    for batch in state.batches(subjects):
+    for batch in batches_of(state.dataset, state.shared, subjects):
         observed, rows = state.scale.observe(state.dataset.images, batch), slice(done, done := done + len(batch))
         for i, moves in enumerate((posed, moved)):
             at = state.compare(batch, torch.cat([drift[rows] + moves[rows], shading[rows]], 1), observed)

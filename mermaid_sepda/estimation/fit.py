@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from ..noise.base import Noise
 from .appearance import Appearance
 from .atlas import Atlas, Registered
 from .check import Check
+from .covariates import Covariates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,8 @@ class FittedModel:
     registered: Registered | None = field(default=None, repr=False)
     """Of all images. A stray has the identity."""
     appearance: Appearance | None = field(default=None, repr=False)
+    covariates: Covariates | None = field(default=None, repr=False)
+    change: Any = None
     check: Check | None = field(default=None, repr=False)
 
     @property

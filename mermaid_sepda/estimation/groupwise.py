@@ -1,15 +1,14 @@
 """Registers every subject to its reference, coarse to fine. A few pilot subjects first set the hyperparameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..parallel import in_order
 from ..registration.likelihood import Comparison, Likelihood
 from ..registration.problem import Problem
 from . import batch as tasks
@@ -17,14 +16,12 @@ from .dataset import Dataset
 from .hyperprior import Hyperprior
 from .reference import Hessian, Reference
 from .space import Scale
+from .sweeping import Observed, Own, sweep
 from .template import unwarped_mean
 
-References = Tensor | Callable[[Sequence[int]], Tensor]
+References = Tensor | Own
 """One standardised image for all subjects, or what gives those of a list of subjects."""
-Observed = tuple[Tensor, Tensor]
 
-MATRIX_VALUES, POINTS_AT_ONCE, ACCELERATOR_ROOM = 2**22, 2**18, 32
-"""Sizes of a batch that a processor's cache holds, and how many times more keep a GPU busy."""
 MOST_ROUNDS, SETTLED = 6, 0.8
 """Rounds on a level go on while the residual variance falls to under this share."""
 PRIOR_MODES = 10
@@ -47,6 +44,8 @@ class Groupwise:
     drift: Float[Tensor, " moving"]
     weight: Float[Tensor, "1 *points"] | None = None
     history: tuple[float, ...] = ()
+    typical: Tensor | None = None
+    """An image like the subjects' own references, whose Hessian preconditions them all."""
     sweeps: tuple[tasks.Sweep, ...] = ()
     """How subjects were registered on each scale that is done."""
 
@@ -59,9 +58,10 @@ class Groupwise:
         return self.dataset.times / self.dataset.time
 
     def hessian(self) -> Hessian:
-        """That of a typical subject, when all share one reference."""
-        assert isinstance(self.references, Tensor) and self.weight is not None
-        reference = Reference(self.scale, self.references[None])
+        """That of a typical subject, when all share one."""
+        image = self.references if self.typical is None else self.typical
+        assert isinstance(image, Tensor) and self.weight is not None
+        reference = Reference(self.scale, image[None])
         return Hessian(reference, self.likelihood, self.hyperprior.prior, self.weight, self.spans[:1])
 
     def compare(self, subjects: Sequence[int], unknowns: Tensor, observed: Observed) -> Comparison:
@@ -112,43 +112,18 @@ class Groupwise:
         progress: Callable[[float], object] = lambda done: None,
     ) -> tuple[Self, list[tuple[list[int], list[Tensor]]]]:
         """After running a task of `batch` on `subjects`; and each batch with the rest of its results."""
-        own, batches = self.references, self.batches(subjects)
-        shared = (
-            self.hessian()
-            if isinstance(own, Tensor)
-            else tasks.Sweep(self.scale, self.likelihood, self.hyperprior.prior)
+        own = None if isinstance(self.references, Tensor) else self.references
+        unknowns, results = sweep(
+            self.dataset, self.shared, task, subjects, self.unknowns, self.drift, own, observed, more, progress
         )
-        if isinstance(shared, Hessian):
-            shared.degrees  # noqa: B018  # factorised once, before threads or workers share it
-
-        def arguments() -> Iterator[tuple[Any, ...]]:
-            done = 0
-            for batch in batches:
-                rows, done, spans = slice(done, done + len(batch)), done + len(batch), self.spans[batch]
-                if observed is None:
-                    target, weight = self.scale.observe(self.dataset.images, batch)
-                else:
-                    target, weight = observed[0][rows], observed[1][rows if len(observed[1]) > 1 else slice(None)]
-                references, mean = (
-                    None if isinstance(own, Tensor) else own(batch),
-                    (spans[:, None] * self.drift).to(target),
-                )
-                yield shared, references, self.unknowns[batch], *more, target, weight, mean, spans
-
-        unknowns, results = self.unknowns.clone(), []
-        outcomes = in_order(task, arguments(), len(batches), unknowns, self.dataset.client)
-        for batch, (found, *rest) in zip(batches, outcomes, strict=True):
-            unknowns[batch] = found
-            results.append((batch, rest))
-            progress(len(results) / len(batches))
         return replace(self, unknowns=unknowns), results
 
-    def batches(self, subjects: Sequence[int]) -> list[list[int]]:
-        room = 1 if self.unknowns.is_cpu else ACCELERATOR_ROOM
-        if not isinstance(self.references, Tensor):
-            return self.dataset.images.batches(subjects, room * MATRIX_VALUES // self.scale.size**2)
-        size = min(256 * room, max(2, room * POINTS_AT_ONCE // int(np.prod(self.scale.level.shape))))
-        return [list(subjects[i : i + size]) for i in range(0, len(subjects), size)]
+    @property
+    def shared(self) -> tasks.Sweep | Hessian:
+        """What the tasks of all subjects have in common."""
+        if isinstance(self.references, Tensor) or self.typical is not None:
+            return self.hessian()
+        return tasks.Sweep(self.scale, self.likelihood, self.hyperprior.prior)
 
 
 def evenly(subjects: Sequence[int], count: int) -> list[int]:
@@ -165,10 +140,13 @@ def descend(
     others: Sequence[int] = (),
     learn_reference: bool = False,
     rounds: int = MOST_ROUNDS,
+    typical: Tensor | None = None,
 ) -> Groupwise:
     """Goes down the pyramid. On the finest scale only the pilots have been registered; `others` are ready for it."""
     unknowns = dataset.images.like.new_zeros(len(dataset.images), scales[0].size)
-    state = Groupwise(dataset, scales[0], references, dataset.likelihood, hyperprior, unknowns, 0 * hyperprior.first)
+    state = Groupwise(
+        dataset, scales[0], references, dataset.likelihood, hyperprior, unknowns, 0 * hyperprior.first, typical=typical
+    )
     for done, scale in enumerate(scales):
         observed = scale.observe(dataset.images, pilots)
         state = state.entered(scale, pilots, observed)

@@ -7,16 +7,22 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 from scipy.special import chdtri
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from ..dynamics.inputs import drift_of
 from ..errors import InputError
-from ..geometry import separable
 from ..geometry.basis import Basis
 from ..noise.fields import FieldNoise
-from . import batch as tasks
 from .carrying import carried_tensors, uncarried
-from .covariance import Fields, Sample, best_threshold, measure, pointwise, principal
+from .covariance import (
+    BACKGROUND,
+    Fields,
+    Sample,
+    at_voxels,
+    best_threshold,
+    image_metric,
+    measure,
+    principal,
+)
 from .dataset import LEAST_IMAGES, Dataset
 from .diagnostics import MOST_JUDGED, explained_variance
 from .drift import Drifter
@@ -28,7 +34,9 @@ from .observations import held_out
 from .origin import first_reference, structure_of, template_and_drift
 from .pose import Poses
 from .pose_variance import without_pose
+from .regression import Regression
 from .space import bounding_box, flow_basis, knot_level, pyramid
+from .sweeping import hessians_of, register_all
 
 FEWEST = 6
 """Subjects: two to hold out, and four for a template and a first component."""
@@ -36,8 +44,6 @@ PILOTS = {2: 64, 3: 32}
 """Subjects who shape the template and the prior. More sharpen neither."""
 DRAWS = 64
 """From the posterior. They give its variance at a point to an eighth."""
-BACKGROUND = 1e-3
-"""The weight of a knot away from the anatomy, where the velocity is only a guess."""
 TAIL = 0.002
 """The share of the variance in the last principal components, which are dropped."""
 DOUBT = 2.0
@@ -59,7 +65,8 @@ class CompleteData:
 def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
     """Every subject on the finest scale, each one's residual excess, and whether the reference was given.
 
-    The held-out subjects shape neither the reference nor the prior.
+    The held-out subjects shape neither the reference nor the prior. All are then registered afresh and alike, as
+    new subjects will be.
     """
     grid, everyone = dataset.grid, range(len(dataset.images))
     if len(everyone) < FEWEST:
@@ -68,10 +75,13 @@ def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
     drifter = None if drift_of(dataset.momentum) is None else Drifter(dataset.drift_model(dataset.momentum))
     reference, known = first_reference(dataset, drifter, pilots)
     basis = flow_basis(grid, bounding_box(structure_of(dataset, reference), grid), reference)
-    others = sorted(set(everyone) - set(pilots))
-    state = descend(dataset, pyramid(basis, True), reference, Hyperprior.of(basis), pilots, others, not known)
-    state, results = state.swept(tasks.converge, everyone, progress=lambda done: dataset.progress(0.4 + 0.4 * done))
-    return state, torch.cat([rest[0] for _, rest in results]), known
+    state = descend(dataset, pyramid(basis, True), reference, Hyperprior.of(basis), pilots, (), not known)
+    assert isinstance(state.references, Tensor) and state.weight is not None
+    hessians = hessians_of(state.sweeps, state.references, dataset.images.mask, state.weight)
+    unknowns, excess = register_all(
+        dataset, hessians, state.drift, progress=lambda done: dataset.progress(0.4 + 0.4 * done)
+    )
+    return replace(state, unknowns=unknowns), excess, known
 
 
 def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
@@ -83,14 +93,16 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     measured = measured_region(dataset, reference)
     weight = (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
     anatomy, unseen_pose, pose_variances = without_pose(basis, state.velocities, poses, dataset.motion, weight == 1)
-    subjects = basis.vectors(anatomy, basis.at_knots) * availability(dataset, basis)
+    regression = Regression.of(dataset.covariates, anatomy)
+    residuals = regression.residuals(anatomy) * ((count - 1) / regression.degrees) ** 0.5
+    subjects = basis.vectors(residuals, basis.at_knots) * availability(dataset, basis)
     unseen = basis.vectors(posterior_draws(state), basis.at_knots)
     dataset.progress(0.9)
 
     judges = held_out(count)
     others = sorted(set(range(count)) - set(judges))
     centre = subjects[others].mean(0)
-    training = Sample((subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, image_metric(state))
+    training = Sample((subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, image_metric(state.hessian()))
     threshold = best_threshold(training, (subjects[judges] - centre) / (len(judges) * (1 + 1 / len(others))) ** 0.5)
     # What chance adds to an eigenvalue falls as the root of the number of subjects.
     components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
@@ -115,7 +127,12 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         amplitude_intervals=intervals,
         constrained=sd > 0,
         covariance=covariance,
-        limits=sd_limits(covariance.diagonal(0, -2, -1).mean(-1), hidden, dataset.images.counts, measured),
+        limits=sd_limits(
+            covariance.diagonal(0, -2, -1).mean(-1),
+            hidden,
+            dataset.images.counts - (count - 1 - regression.degrees),
+            measured,
+        ),
         template=template,
         momentum=model.momentum,
         mean_displacement=drift,
@@ -135,33 +152,6 @@ def measured_region(dataset: Dataset, reference: Tensor) -> Bool[Tensor, "*grid"
     counts = dataset.images.counts
     enclosed = ndimage.binary_fill_holes((structure_of(dataset, reference) | (counts == 0)).cpu().numpy())
     return torch.from_numpy(enclosed).to(counts.device) & (counts >= LEAST_IMAGES)
-
-
-def at_voxels(basis: Basis, fields: Fields) -> Float[Tensor, "*grid d d"]:
-    """`pointwise` for fields at the knots. It is found halfway between them too, and is linear in between."""
-    between = separable.tensors(
-        [separable.spline_within(*x) for x in zip(basis.knots, basis.samples, basis.bounds, strict=True)], fields
-    )
-    tensors = torch.stack([pointwise(separable.apply(between, part)) for part in fields.split(32)]).sum(0)
-    sizes, dim = [high - low + 1 for low, high in basis.box], basis.grid.dim
-    flat = tensors.flatten(-2).movedim(-1, 0)[None]
-    within = interpolate(flat, sizes, mode="bilinear" if dim == 2 else "trilinear", align_corners=True)
-    margins = [x for (low, high), n in zip(basis.box, basis.grid.shape, strict=True) for x in (n - 1 - high, low)]
-    return torch.nn.functional.pad(within, margins[::-1], mode="replicate")[0].movedim(0, -1).unflatten(-1, (dim, dim))
-
-
-def image_metric(state: Groupwise) -> Float[Tensor, "d d *knots"]:
-    """Halfway between plain lengths and the images' information about a displacement, at each knot.
-
-    Under it, variation counts for more where the images show it: a ventricle's wall for much, sliding along an edge or
-    the guesswork of matching sulci for little.
-    """
-    hessian, basis, level = state.hessian(), state.scale.transform.basis, state.scale.level
-    slopes = hessian.slopes[0]
-    tensors = knot_level(basis).from_level(level, slopes * slopes[:, None]).movedim((0, 1), (-2, -1))
-    values, axes = torch.linalg.eigh(tensors)
-    roots = (values.clamp_min(0) / values.mean() + BACKGROUND) ** 0.25
-    return ((axes * roots[..., None, :]) @ axes.mT).movedim((-2, -1), (0, 1))
 
 
 def availability(dataset: Dataset, basis: Basis) -> Tensor | float:
@@ -195,7 +185,7 @@ def sd_limits(variance: Tensor, hidden: Tensor, counts: Tensor, measured: Tensor
     """
     dim, most = variance.dim(), int(counts.max())
     draws = dim * (torch.arange(most + 1).double() - 1).clamp_min(1).numpy()[:, None]
-    factors = variance.new_tensor(draws / chdtri(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]))[counts.long()]
+    factors = variance.new_tensor(draws / chdtri(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]))[counts.long().clamp_min(0)]
     seen = (variance - hidden).clamp_min(0)
     low = (seen * factors[..., 0] - DOUBT * hidden * (1 - seen / variance.clamp_min(1e-30))).clamp_min(0)
     limits = torch.stack([low, seen * factors[..., 1] + DOUBT * (variance - seen)], -1).sqrt()

@@ -21,6 +21,7 @@ from .longitudinal import DriftedBaselines, common_drift
 from .observations import Observations, whitened
 from .origin import first_reference, structure_of
 from .pose import Poses, undone
+from .regression import Regression
 from .space import bounding_box, layout_basis, pyramid
 from .stack import ImageStack
 from .template import complete_images
@@ -83,6 +84,10 @@ def _across_subjects(dataset: Dataset, noise: Noise, length: float, poses: Poses
             Observations(subjects, 1.0, *whitened(own, 0, state.unknowns[subjects], state.drift, state.spans[0]))
         )
     groups = _with_poses(groups, dataset, poses, basis)
+    if dataset.covariates is not None:
+        own_rows = Regression.of(dataset.covariates.of_subjects(groups[0].subjects), groups[0].values)
+        left = own_rows.residuals(groups[0].values) * ((len(own_rows.design) - 1) / own_rows.degrees) ** 0.5
+        groups[0] = replace(groups[0], values=left + groups[0].values.mean(0))
     if short:
         mean = common_drift(groups, state.hyperprior.prior, 1.0)
         groups = [group.shifted(-mean[None]) for group in groups]

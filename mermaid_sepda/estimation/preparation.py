@@ -32,6 +32,7 @@ def prepare(dataset: Dataset) -> tuple[Dataset, Screening]:
         found = Screening(poses, find_strays(thumbnails, earlier, poses, partial(flatness, stack)), copies)
     check_kept(found, dataset.names)
     kept = found.kept
+    dataset = replace(dataset, covariates=dataset.covariates and dataset.covariates.of_subjects(kept))
     images = placed(stack, grid, kept, found.poses[kept])
     if dataset.baselines is None:
         return replace(dataset, images=levelled(images, grid), times=dataset.times[kept]), found

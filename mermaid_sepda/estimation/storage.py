@@ -30,6 +30,7 @@ from .appearance import Appearance
 from .atlas import Atlas, Registered
 from .batch import Sweep
 from .check import Check
+from .covariates import Covariates
 from .fit import FittedModel
 from .space import Scale
 
@@ -51,6 +52,7 @@ def to_arrays(fit: FittedModel) -> dict[str, NDArray[Any]]:
     tree |= {
         "grid": [fit.grid.shape, fit.grid.spacing],
         "momentum": fit.momentum if fit.momentum.any() else None,
+        "covariates": _record(fit.covariates),
         "left_out": list(fit.left_out.items()),
         "noise": [{"family": term.name, "arguments": term.arguments()} for term in fit.noise.terms],
         "kernel": _kernel(fit.kernel, fit.grid),
@@ -76,6 +78,7 @@ def from_arrays(arrays: Arrays) -> FittedModel:
         grid=grid,
         kernel=kernel,
         momentum=momentum,
+        covariates=tree["covariates"] and Covariates(**tree["covariates"]),
         left_out=dict(tree["left_out"]),
         history=tuple(tree["history"]),
         pose_sd=tuple(tree["pose_sd"]),

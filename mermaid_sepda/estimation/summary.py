@@ -86,6 +86,7 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         registered=registered,
         appearance=appearance,
         check=check,
+        covariates=dataset.covariates,
     )
 
 

@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..geometry import separable
 from ..geometry.gaps import filled
 from ..geometry.grid import per_axis
 from ..geometry.pyramid import Level
@@ -44,12 +43,7 @@ def unwarped_mean(
             weight /= (images - last).square_().mul_(1 / (OUTLYING**2 * around[1])).add_(1)
         sums += torch.stack([images.mul_(weight).sum(0), weight.sum(0)])
     mean = filled(torch.where(sums[1] > 1e-9, sums[0] / sums[1], torch.nan))
-    if level.shape == grid.shape:
-        return mean
-    parts = zip(level.axes, grid.axes, level.step, strict=True)
-    return separable.apply(
-        separable.tensors([separable.natural_spline(len(x), (y - x[0]) / h) for x, y, h in parts], mean), mean
-    )
+    return mean if level.shape == grid.shape else level.at_voxels(mean)
 
 
 def unwarp(level: Level, images: Tensor, weight: Tensor, points: Float[Tensor, "n d *points"]) -> tuple[Tensor, Tensor]:

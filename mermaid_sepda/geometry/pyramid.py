@@ -80,6 +80,22 @@ class Level:
         ]
         return separable.apply(separable.tensors(blurs, values), values)
 
+    def at_voxels(self, values: Float[Tensor, "... points"]) -> Float[Tensor, "... grid"]:
+        """By cubic spline, and constant beyond the points."""
+        return separable.apply(self._to_voxels(values), values)
+
+    def gathered(self, image: Float[Tensor, "... grid"]) -> Float[Tensor, "... points"]:
+        """The adjoint of `at_voxels`, which keeps an image's sum."""
+        return separable.apply(separable.transposed(self._to_voxels(image)), image)
+
+    def _to_voxels(self, like: Tensor) -> list[Tensor]:
+        if (key := ("voxels", like.dtype, like.device)) not in self._matrices:
+            parts = zip(self.axes, self.grid.axes, strict=True)
+            self._matrices[key] = separable.tensors(
+                [separable.spline_within(len(x), y, x[[0, -1]]) for x, y in parts], like
+            )
+        return self._matrices[key]
+
     def observe(self, images: Float[Tensor, "n *grid"], known: Tensor | None) -> tuple[Tensor, Tensor]:
         """As `reduce`, from the `known` voxels alone, and a weight from 0 to 1 for each point.
 

@@ -149,7 +149,7 @@ def _add_draws(folder: ResultFolder, fit: FittedModel, shown: Presentation) -> F
     if fit.check is None:
         return {}, {}
     try:
-        drawn = plain(sample(fit, EXAMPLES[fit.grid.dim], 0, False, tolerance=0.3).images)
+        drawn = plain(sample(fit, EXAMPLES[fit.grid.dim], 0, None, False, tolerance=0.3).images)
     except ConvergenceError as error:
         return {"Draws": str(error)}, {}
     real = {f"Subject {i + 1}": _like(image, drawn[0]) for i, image in enumerate(shown.examples)}

@@ -19,7 +19,7 @@ def read_with_gaps(path: Source) -> list[Scan]:
     for scan in read_images(path, nan=True):
         data = without_padding(torch.from_numpy(np.require(scan.data, np.float32, ["C", "W"]))[None])[0].numpy()
         if (gaps := np.isnan(data)).all():
-            raise InputError(f"{scan.name} has no data: it is all NaN.")
+            raise InputError(f"{scan.name} contains NaN only, so it has no data.")
         if gaps.any():
             measured = ~gaps if scan.measured is None else scan.measured & ~gaps
             scan = replace(scan, data=np.where(gaps, np.nanmin(data), data), measured=measured)
