@@ -12,13 +12,18 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..errors import InputError
+from .arrays import as_tensor
 
 Axes: TypeAlias = Sequence[NDArray[np.float64]]
 """Positions along each axis, which stand for their tensor product."""
 
+DOUBLE = torch.empty(0, dtype=torch.float64, device="cpu")
 MAX_VOXELS = 2**27
+"""512 a side in 3D. One map of that size takes 1.5 GB."""
 MAX_SIDE = 8192
+"""Operators along an axis are dense matrices, of 0.5 GB each at this size."""
 MIN_SIDE = 4
+"""The support of a cubic spline."""
 
 
 @dataclass(frozen=True, init=False)
@@ -41,7 +46,7 @@ class Grid:
             raise InputError(
                 f"An image of shape {sides} is past the limit of {MAX_SIDE} a side or {MAX_VOXELS} voxels."
             )
-        sizes = torch.as_tensor(np.array(1.0) if spacing is None else spacing, dtype=torch.float64).flatten().tolist()
+        sizes = as_tensor(1.0 if spacing is None else spacing, "spacing", DOUBLE).flatten().tolist()
         if len(sizes) not in (1, len(sides)) or not all(0 < h < math.inf for h in sizes):
             raise InputError(f"spacing must be 1 or {len(sides)} positive numbers, not {sizes}.")
         object.__setattr__(self, "shape", sides)

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry.arrays import as_tensor
-from ..geometry.grid import Axes, Grid
+from ..geometry.grid import DOUBLE, Axes, Grid
 
 MAX_PROFILES = 2048
-DOUBLE = torch.empty(0, dtype=torch.float64)
+"""The fit of the amplitudes solves dense systems of this size, which take about a second each."""
 
 FAMILIES: dict[str, type["Noise"]] = {}
 """By `name`. A subclass of `Noise` enters when it is defined."""

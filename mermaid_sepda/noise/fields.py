@@ -12,8 +12,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry import separable
 from ..geometry.arrays import as_tensor
-from ..geometry.grid import Axes, Grid
-from .base import DOUBLE, MAX_PROFILES, Noise, Synthesis, checked
+from ..geometry.grid import DOUBLE, Axes, Grid
+from .base import MAX_PROFILES, Noise, Synthesis, checked
 
 
 @dataclass(frozen=True, eq=False)
