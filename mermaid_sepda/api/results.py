@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..noise.base import Noise
 from ..plugin.factory import NOISE_MODELS
-from ..plugin.seams import innermost
+from ..plugin.patches import innermost
 from .fit import Fit
 
 if TYPE_CHECKING:

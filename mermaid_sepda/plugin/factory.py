@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .seams import wraps
+from .patches import wraps
 
 NOISE_MODELS = {
     "sepda_moment": ("MomentNet", "stochastic EPDiff: fits noise fields to a cohort, or to its mean image"),

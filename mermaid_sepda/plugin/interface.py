@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InputError
 from .factory import MODELS
-from .seams import wraps
+from .patches import wraps
 from .sections import ROOT
 
 

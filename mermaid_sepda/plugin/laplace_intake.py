@@ -24,8 +24,8 @@ from ..registration.problem import Images
 from ..registration.register import Registration, register
 from ..registration.squared_differences import unexplained
 from ..uncertainty import posterior as laplace
+from .patches import innermost
 from .quiet import quiet
-from .seams import innermost
 from .smoothers import create_smoother, kernel_of
 
 MODELS = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from .seams import at_full_resolution, make_ready, model_name, wraps
+from .patches import at_full_resolution, make_ready, model_name, wraps
 from .sections import check_places
 
 NAME = "epdiff_laplace"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..errors import ConvergenceError
 from .factory import NOISE_MODELS
-from .seams import at_full_resolution, make_ready, model_name, wraps
+from .patches import at_full_resolution, make_ready, model_name, wraps
 from .sections import check_places
 
 _OUTER: ContextVar[Any] = ContextVar("outer_optimizer", default=None)

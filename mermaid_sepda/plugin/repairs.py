@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .seams import wraps
+from .patches import wraps
 
 # mermaid's checkpoints hold sizes and spacings as NumPy arrays and scalars, which torch's safe unpickler must be told.
 _NUMPY_PICKLES: list[Any] = [

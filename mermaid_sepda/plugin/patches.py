@@ -1,4 +1,4 @@
-"""How our code reaches into mermaid's classes and optimizers."""
+"""Patches the methods of mermaid, and reads the state of its optimizers."""
 
 import functools
 from collections.abc import Callable
