@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry.arrays import Array, as_image, same_kind
+from ..geometry.band import Band
 from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..geometry.spline import Spline
@@ -17,7 +18,7 @@ from ..noise.base import Noise, as_noise
 from .flow import Model
 from .inputs import as_momentum, drift_of, positive
 from .quadrature import LEAST_VARIANCE, MAX_ORDER, cholesky, read_moments
-from .response import Response, respond
+from .response import Response, responses
 from .scale_space import blurred_moments
 
 
@@ -42,7 +43,16 @@ def moments(
 ) -> Moments:
     """The moments of what `simulate` draws from the same arguments. With tensors they are differentiable.
 
-    They are exact to second order in amplitude / width, and for noise that is constant in space.
+    They are exact to second order in amplitude / width, and for noise that is constant in space. With a drift they
+    cost four solves for each field; noise that would take more than a few minutes is refused.
+
+    Args:
+        template: An image `[X, Y]` or `[X, Y, Z]`.
+        noise: The noise fields, with amplitudes.
+        momentum: The initial momentum `[d, *grid]` in units, or None for no drift.
+        spacing: The physical voxel size.
+        kernel: Turns momentum into velocity; mermaid's default smoother unless given.
+        time: How long the flow runs.
 
     Returns:
         The mean and variance image `[*grid]`, the mean map `[d, *grid]` in units, and the covariance of the map
@@ -53,11 +63,32 @@ def moments(
     variances = as_noise(noise).weights(image, grid.dim).square()
     drift = drift_of(as_momentum(momentum, grid, image))
     model = Model(grid, kernel or GaussianKernel(), noise, drift, image, positive(time, "time"))
-    law = MapLaw(respond(model, len(variances)))
-    mean_map, covariance = law.mean_map(variances), law.covariance(variances)
-    mean, variance = image_moments(Spline(image), grid, mean_map, covariance, quadrature_order(grid, covariance))
+    mean_map, covariance = map_moments(model, variances)
+    order, traced = quadrature_order(grid, covariance), covariance.requires_grad or image.requires_grad
+    outgrown = order == MAX_ORDER[grid.dim] and not traced  # blurs follow so wide a law more closely
+    mean, variance = image_moments(Spline(image), grid, mean_map, covariance, None if outgrown else order)
     physical = covariance.movedim((0, 1), (-2, -1)) * grid.scale**2
     return Moments(*[same_kind(x, template) for x in (mean, variance, mean_map, physical)])
+
+
+def map_moments(model: Model, variances: Float[Tensor, "phases w"]) -> tuple[Tensor, Tensor]:
+    """As `MapLaw` gives them. The fields are summed as they come, so only a gradient needs memory for all."""
+    arguments = [variances, model.momentum, *(x for term in model.noise.terms for x in term.arguments().values())]
+    traced = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+    shift = covariance = variances.new_zeros(())
+    for some, part in responses(model, len(variances), held=traced):
+        shift = shift + torch.tensordot(variances[:, some], part.curvature, 2)
+        covariance = covariance + part.covariance(variances[:, some])
+    return part.band.interpolate(part.drift + shift) + model.grid.identity(shift), at_voxels(part.band, covariance)
+
+
+def at_voxels(band: Band, covariance: Float[Tensor, "d d *nodes"]) -> Float[Tensor, "d d *grid"]:
+    """Interpolates the Cholesky factor, which is smoother than the covariance and keeps it positive."""
+    root = band.interpolate(cholesky(covariance, (LEAST_VARIANCE * min(band.grid.step)) ** 2))
+    product = root[:, None, 0] * root[None, :, 0]
+    for k in range(1, len(root)):
+        product[k:, k:].addcmul_(root[k:, None, k], root[None, k:, k])
+    return product
 
 
 class MapLaw:
@@ -70,24 +101,13 @@ class MapLaw:
         return self.response.band.interpolate(self.response.mean(variances)) + self.grid.identity(variances)
 
     def covariance(self, variances: Float[Tensor, "phases w"]) -> Float[Tensor, "d d *grid"]:
-        parts = self.response.sensitivity.unbind(3)
-        rows = [torch.stack([torch.tensordot(variances, (a * b).sum(2), 2) for b in parts]) for a in parts]
-        return self.at_voxels(torch.stack(rows))
+        return at_voxels(self.response.band, self.response.covariance(variances))
 
     @cached_property
     def products(self) -> Float[Tensor, "phases w d d *nodes"]:
         """The covariance that each field gives at unit amplitude."""
         sensitivity = self.response.sensitivity
         return sum(s.unsqueeze(3) * s.unsqueeze(2) for s in sensitivity.unbind(2))  # type: ignore[return-value]
-
-    def at_voxels(self, covariance: Float[Tensor, "d d *nodes"]) -> Float[Tensor, "d d *grid"]:
-        """Interpolates the Cholesky factor, which is smoother than the covariance and keeps it positive."""
-        floor = LEAST_VARIANCE * min(self.grid.step) ** 2
-        root = self.response.band.interpolate(cholesky(covariance, floor * 1e-4))
-        product = root[:, None, 0] * root[None, :, 0]
-        for k in range(1, len(root)):
-            product[k:, k:].addcmul_(root[k:, None, k], root[None, k:, k])
-        return product
 
 
 def image_moments(
@@ -105,6 +125,10 @@ def image_moments(
 
 
 def quadrature_order(grid: Grid, covariance: Tensor) -> int:
-    """Enough points that the widest law still meets the template about every other voxel."""
+    """Enough points that the widest law still meets the template about every other voxel.
+
+    The middle points of a Gauss-Hermite rule of order n lie pi / sqrt(n) standard deviations apart, so that needs
+    n = (pi sd / 2)^2. The line used here lies above that parabola up to nearly two voxels, and starts at two points.
+    """
     widest = max(float(covariance[i, i].detach().max().sqrt()) / h for i, h in enumerate(grid.step))
     return min(MAX_ORDER[grid.dim], math.ceil(2 + 3.5 * widest))

@@ -3,9 +3,9 @@
     d<m>/dt = -ad*_<u> <m> + 1/2 sum_k ad*_sigma_k ad*_sigma_k <m>                  (20)
     d<I>/dt = -grad <I> . <u> + 1/2 sum_k grad(grad <I> . sigma_k) . sigma_k        (21)
 
-Derivatives are mermaid's: central, and zero across the border. Each field is a profile along one axis, so the sums
-over k reduce to products of the profiles at neighbouring voxels. These are added up once, and the cost of a time
-step does not depend on the number of fields.
+Derivatives are mermaid's: central, and zero across the border. For scalar profiles, whose fields each lie along one
+axis, the sums over k reduce to products of the profiles at neighbouring voxels. These are added up once, and the cost
+of a time step does not depend on their number. Vector fields are summed over at each step, as written above.
 """
 
 import math
@@ -25,11 +25,16 @@ from ..noise.base import Noise
 from .transport import advection, coadjoint
 
 MAX_STEPS = 2000
+"""A hundred times mermaid's default: more than a drift across a large image needs."""
 MAX_PROFILE_VALUES = 2**29
+"""Of all profiles at the voxels: 2 GB."""
+MAX_FIELD_VALUES = 2**24
+"""Of all vector fields at the voxels. The adjoint of one time step keeps some tens of arrays of that size."""
 STABLE = 2.5
 """The largest rate times time step allowed. The classical Runge-Kutta scheme is stable to about 2.8."""
 GROWTH = 4.0
-"""The adjoint runs the diffusion backwards. It restarts from a stored state before errors grow by e to this power."""
+"""The adjoint runs the diffusion backwards. It restarts from a stored state before errors grow by e to this power,
+which costs under two of float32's seven digits."""
 
 
 def pixel_derivatives(grid: Grid, like: Tensor) -> list[Tensor]:
@@ -38,11 +43,11 @@ def pixel_derivatives(grid: Grid, like: Tensor) -> list[Tensor]:
     return separable.tensors([np.pad(matrix[1:-1], ((1, 1), (0, 0))) for matrix in matrices], like)
 
 
-def pixel_profiles(noise: Noise, grid: Grid, like: Tensor) -> Float[Tensor, "p *grid"]:
-    """Every profile at every voxel."""
-    if (count := noise.count(grid.dim)) * math.prod(grid.shape) > MAX_PROFILE_VALUES:
+def pixel_profiles(noise: Noise, grid: Grid, like: Tensor, most: int = MAX_PROFILE_VALUES) -> Tensor:
+    """Every profile of one family at every voxel."""
+    if (count := noise.count(grid.dim)) * grid.dim**noise.vectors * math.prod(grid.shape) > most:
         raise InputError(
-            f"{count} profiles on an image of shape {grid.shape} pass the limit of {MAX_PROFILE_VALUES} values for "
+            f"{count} profiles on an image of shape {grid.shape} pass the limit of {most} values for "
             "matching the mean image: use fewer profiles, or the likelihood."
         )
     return noise.profiles(grid, grid.axes, like)
@@ -54,10 +59,7 @@ def ito_coefficients(noise: Noise, grid: Grid, like: Tensor) -> Float[Tensor, "d
     phi_k is a profile and a_kj its amplitude along j. The factors psi_k are phi_k and then its d derivatives. The
     first two are scaled to be the weights of the stencil f -> 1/2 sum_k a_kj^2 psi_k D_j(phi_k f).
     """
-    table = noise.table(like, grid.dim)
-    if len(table) > 1:
-        raise InputError("The published moment equations take amplitudes that are constant in time.")
-    profiles = pixel_profiles(noise, grid, like)
+    table, profiles = noise.table(like, grid.dim), pixel_profiles(noise, grid, like)
     factors = [profiles, *separable.partials(pixel_derivatives(grid, like), profiles)]
 
     def weights(amplitudes: Tensor, j: int, shift: int) -> Tensor:
@@ -78,7 +80,16 @@ class PixelMoments:
     def __init__(self, noise: Noise, grid: Grid, smooth: Callable[[Tensor], Tensor], like: Tensor) -> None:
         self.grid, self.smooth = grid, smooth
         self.derivatives = pixel_derivatives(grid, like)
-        self.coefficients = ito_coefficients(noise, grid, like)
+        if len(noise.weights(like, grid.dim)) > 1:
+            raise InputError("The published moment equations take amplitudes that are constant in time.")
+        none = like.new_zeros(grid.dim, 3, 1 + grid.dim, *grid.shape)
+        self.coefficients = sum((ito_coefficients(x, grid, like) for x in noise.terms if not x.vectors), none)
+        fields = [
+            torch.einsum("k...,k->k...", pixel_profiles(x, grid, like, MAX_FIELD_VALUES), x.weights(like, grid.dim)[0])
+            for x in noise.terms
+            if x.vectors
+        ]
+        self.fields = torch.cat([like.new_zeros(0, grid.dim, *grid.shape), *fields])
 
     def __call__(self, time: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         momentum, images = state
@@ -94,14 +105,23 @@ class PixelMoments:
             source = source - behind[1:] * (preceding[:, axis, None] + component)
             of_momentum = of_momentum + separable.along(self.derivatives[axis], flux, axis) + source
             of_images = of_images + ahead[0] * slope.roll(-1, axis) - behind[0] * slope.roll(1, axis)
+        if len(self.fields):
+            of_momentum = of_momentum + self._twice(coadjoint, momentum)
+            of_images = of_images + self._twice(advection, images)
         return of_momentum, of_images
+
+    def _twice(self, act: Callable[..., Tensor], state: Tensor) -> Tensor:
+        """Half the sum over the vector fields of each one's action, taken twice."""
+        fields = self.fields[:, None]
+        return act(fields, act(fields, state, self.derivatives), self.derivatives).sum(0) / 2
 
     @torch.no_grad()
     def rates(self, momentum: Tensor) -> tuple[float, float]:
         """Bounds on the fastest oscillation by advection at the start, and on the fastest decay by diffusion."""
         speed = self.grid.to_index(self.smooth(momentum)).abs().sum(1).max()
-        decay = self.grid.to_index(self.grid.to_index(self.coefficients[:, 2, 0])).sum(0).max()
-        return float(speed), float(decay)
+        decay = self.grid.to_index(self.grid.to_index(self.coefficients[:, 2, 0])).sum(0)
+        decay += self.grid.to_index(self.fields).abs().sum(1).square().sum(0) / 2
+        return float(speed), float(decay.max())
 
 
 def pixel_moments(
@@ -137,7 +157,7 @@ def pixel_moments(
         stored,
         method="rk4",
         options={"grid_constructor": time_grid},
-        adjoint_params=(equations.coefficients,),
+        adjoint_params=tuple(x for x in (equations.coefficients, equations.fields) if x.requires_grad),
     )
     if not (means[-1].isfinite().all() and momenta[-1].isfinite().all()):
         raise ConvergenceError("The moment equations blew up: lower the momentum or take more time steps.")

@@ -12,9 +12,13 @@ from torch.autograd.function import once_differentiable
 from ..geometry.spline import Spline
 
 LEAST_VARIANCE = 1e-4
-"""In voxels squared. Added to every covariance, so that its square root has a derivative at zero noise."""
+"""In voxels squared. Added to every covariance, so that its root has a derivative. It blurs by 0.01 voxels."""
 MAX_ORDER = {2: 15, 3: 7}
+"""Bounds the cost at under 200 points a voxel. In 2D that gives a brain slice's blur to 1%, up to 2.7 voxels sd."""
+LEAST_WEIGHT = 1e-5
+"""Of a point that is kept. All the others together weigh under 0.1%."""
 POINTS_AT_ONCE = 2**20
+"""Some tens of megabytes of values and gradients."""
 
 
 def read_moments(
@@ -42,7 +46,7 @@ def _rule(order: int, dim: int) -> tuple[Tensor, Tensor]:
     points, weights = np.polynomial.hermite_e.hermegauss(order)
     index = np.indices([order] * dim).reshape(dim, -1).T
     weights = (weights / weights.sum())[index].prod(1)
-    kept = weights > 1e-5
+    kept = weights > LEAST_WEIGHT
     return torch.from_numpy(points[index][kept]), torch.from_numpy(weights[kept] / weights[kept].sum())
 
 

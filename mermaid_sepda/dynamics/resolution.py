@@ -13,10 +13,15 @@ from ..geometry.kernel import Kernel
 from .flow import Flow, Model
 
 MAX_NODES = 2**21
+"""128 a side in 3D, where the fields of one path take about a gigabyte."""
 MAX_EFFORT = 256
+"""Times the work of the first guess. It only bounds how long a flow that cannot be resolved takes to be refused."""
 MAX_PROFILE_VALUES = 2**30
+"""Of all profiles on the nodes: 4 GB."""
 NODES_PER_WIDTH = 2.2
+"""A spline through them holds a Gaussian to 0.04% of its peak. This is a first guess, which `resolve` checks."""
 KERNEL_FLOOR = 4e-3
+"""Of the kernel's peak: ten times the ripples that sampling leaves in mermaid's default. A first guess too."""
 PEAK_TO_RMS = 30
 """The worst node may be off by this many tolerances, which holds narrow noise to account."""
 

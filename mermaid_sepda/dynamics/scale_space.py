@@ -17,14 +17,18 @@ from ..geometry.spline import MARGIN, Spline
 from ..noise.families import BSplineNoise
 from .quadrature import MAX_ORDER, read_moments
 
-LEAST_BLUR, RATIO = 0.25, 1.6
-"""The blurs' variances, in voxels squared, start at the first and grow by the second."""
+LEAST_BLUR = 0.25
+"""The first variance, in voxels squared. On a brain slice, 0.1 and 0.6 each doubled the variance image's error."""
+RATIO = 1.6
+"""From each blur's variance to the next. At 1.3 the error falls by a tenth at most, for half as much work again."""
 SPLINE_VARIANCE = 1 / 3
-"""A blurred cubic B-spline is close to a Gaussian with this much more variance."""
+"""Of the cubic B-spline. Once blurred, it is close to a Gaussian with this much more variance."""
 CELL = 1.0
-"""A blurred image is sampled this many standard deviations apart, or at the voxels if they are further apart."""
+"""Between the samples of a blurred image, in standard deviations. Under 1% of a wave is left at their Nyquist limit."""
 OVERSAMPLING = 1.5
+"""By the three-halves rule, a square that is sampled this finely does not alias into the waves that are kept."""
 POINTS_AT_ONCE = 2**14
+"""Whose quadrature a processor's cache holds."""
 
 
 @torch.no_grad()
@@ -67,6 +71,7 @@ def _plan(covariance: Float[Tensor, "d d n"]) -> tuple[Tensor, Tensor]:
         blur = LEAST_BLUR * RATIO**level * (level >= 0)
         rest = (((diagonal + radii).amax(0) - blur).clamp_min(0) / (blur + SPLINE_VARIANCE)).sqrt()
         levels.append((level + 1).clamp(0, 255).byte())
+        # As `quadrature_order`, with the blurred image's own width for the voxel, on which a smaller rule does.
         orders.append((0.8 + 3 * rest).ceil().clamp(2, MAX_ORDER[dim]).byte())
     return torch.cat(levels), torch.cat(orders)
 
@@ -75,7 +80,7 @@ def _blurred(powers: list[Tensor], blur: float) -> tuple[list[Spline], float, fl
     """The splines of these coefficients under the blur; the place of their first sample; and the samples' distance."""
     if not blur:
         return [Spline.from_coefficients(powers[0][None])], 0.0, 1.0
-    cell, beyond = max(1.0, CELL * blur**0.5), math.ceil(3 * blur**0.5)
+    cell, beyond = max(1.0, CELL * blur**0.5), math.ceil(3 * blur**0.5)  # past 3 sd, the border's value is all there is
     reach, width = 4 * beyond, (blur + SPLINE_VARIANCE) ** 0.5
     matrices = {}
     for size in set(powers[0].shape):

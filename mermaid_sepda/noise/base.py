@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -35,8 +35,9 @@ def checked(value: Any, name: str) -> Any:
 class Noise(ABC):
     """Vector fields sigma_k, each driven by its own Wiener process. `a + b` has the fields of both.
 
-    A family is a frozen dataclass with the fields `amplitudes` and `duration`, and the three abstract methods. Each
-    scalar profile gives d fields, one along each axis. In a family whose profiles are `vectors`, each gives one.
+    A family is a frozen dataclass with the fields `amplitudes` and `duration`, and the three abstract methods. Its
+    other fields are numbers, texts or arrays; they are its keys in the settings and in a saved fit. Each scalar
+    profile, with a peak of about 1, gives d fields, one along each axis. If the profiles are `vectors`, each gives one.
 
     `amplitudes` is `[profiles]`, or `[profiles, d]` to differ by axis, or `[phases, profiles, 1 or d]` to differ in
     time, in units. The phases divide the time from 0 to `duration` evenly, and the last one goes on after it. A single
@@ -113,6 +114,11 @@ class Noise(ABC):
         """The amplitude of each Wiener process in each phase."""
         return self.table(like, dim).flatten(1)
 
+    def amplitude_index(self, dim: int) -> NDArray[np.int64]:
+        """`[phases, w]`: where each Wiener process finds its amplitude among the flattened `amplitudes`."""
+        shape = tuple(self.amplitudes.shape)
+        return self.with_amplitudes(np.arange(math.prod(shape)).reshape(shape)).weights(DOUBLE, dim).long().numpy()
+
     def vector_fields(self, grid: Grid, axes: Axes, like: Tensor) -> Float[Tensor, "w d *nodes"]:
         """Of each Wiener process, at unit amplitude."""
         profiles = self.profiles(grid, axes, like)
@@ -161,7 +167,8 @@ class NoiseSum(Noise):
         like = next((x for x in given if isinstance(x, Tensor)), DOUBLE)
         tables = [torch.as_tensor(x).to(like) for x in given]
         if any(not x.dim() for x in tables):
-            tables = [x if x.dim() else x.expand(p.count(self._dim)) for x, p in zip(tables, self.parts, strict=True)]
+            dim = self._dims[0]
+            tables = [x if x.dim() else x.expand(p.count(dim)) for x, p in zip(tables, self.parts, strict=True)]
         if all(x.dim() == 1 for x in tables):
             joined = torch.cat(tables)
         else:
@@ -179,7 +186,8 @@ class NoiseSum(Noise):
         table = None if amplitudes is None else checked(amplitudes, "amplitudes")
         if table is None or not table.ndim:
             return replace(self, parts=tuple(part.with_amplitudes(table, duration) for part in self.parts))
-        edges = np.cumsum([0, *[part.count(self._dim) for part in self.parts]])
+        choices = [np.cumsum([0, *[part.count(dim) for part in self.parts]]) for dim in self._dims]
+        edges = min(choices, key=lambda x: x[-1] != table.shape[max(0, table.ndim - 2)])
         if table.shape[max(0, table.ndim - 2)] != edges[-1]:
             raise InputError(f"amplitudes has shape {tuple(table.shape)}, but this noise has {edges[-1]} profiles.")
         own = [
@@ -218,22 +226,32 @@ class NoiseSum(Noise):
         return lambda weights: torch.stack([f(x) for f, x in zip(each, weights.split(sizes, -1), strict=True)]).sum(0)
 
     @property
-    def _dim(self) -> int:
-        """The one dimension that suits all parts. Families that suit both leave it to their amplitudes."""
+    def _dims(self) -> list[int]:
+        """The dimensions that suit all parts. Families that suit both leave it to their amplitudes."""
+        suited = []
         for dim in (2, 3):
             try:
                 for part in self.parts:
                     part.count(dim) if part.amplitudes is None else part.table(DOUBLE, dim)
             except InputError:
                 continue
-            return dim
-        raise InputError("The parts of this noise are not of one dimension.")
+            suited.append(dim)
+        if not suited:
+            raise InputError("The parts of this noise are not of one dimension.")
+        return suited
 
 
 def as_noise(noise: object) -> Noise:
     if not isinstance(noise, Noise):
         raise InputError(f"noise must be a Noise, such as GaussianNoise or FieldNoise, not {type(noise).__name__}.")
     return noise
+
+
+def unit_fields(synthesise: Synthesis, processes: int, batch: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The fields `[batch, d, *nodes]` of a few Wiener processes at a time, and their place among all."""
+    eye = torch.diag(like.new_ones(processes))
+    for first in range(0, processes, batch):
+        yield (some := slice(first, first + batch)), synthesise(eye[some])
 
 
 def phase_shares(phases: int, duration: float, times: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -7,6 +7,7 @@ from ..geometry.grid import Grid
 from .base import Noise
 
 VALUES_AT_ONCE = 2**24
+"""Of the fields at the voxels: 64 MB."""
 
 
 def field_covariance(noise: Noise, grid: Grid) -> Tensor:

@@ -121,6 +121,7 @@ class SinusoidalNoise(Noise):
 
     def lengths(self, grid: Grid) -> NDArray[np.float64]:
         waves = np.indices([self.order] * grid.dim).reshape(grid.dim, self.count(grid.dim)).T + 1
+        # A Gaussian of width w rises by 1 at a slope of up to 0.6 / w, and a sine by 2 at one of up to pi k / side.
         return np.asarray(1.2 / np.pi * (np.array(grid.extent) / waves).min(1))
 
     def profiles(self, grid: Grid, axes: Axes, like: Tensor) -> Float[Tensor, "p *nodes"]:

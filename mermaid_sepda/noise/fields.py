@@ -1,7 +1,8 @@
 """Noise that is any set of vector fields."""
 
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,14 +41,25 @@ class FieldNoise(Noise):
         if not 0 < len(fields) <= MAX_PROFILES:
             raise InputError(f"fields holds {len(fields)} fields, where 1 to {MAX_PROFILES} are needed.")
         object.__setattr__(self, "fields", fields if isinstance(self.fields, Tensor) else fields.numpy())
-        object.__setattr__(self, "amplitudes", np.ones(len(fields)) if self.amplitudes is None else self.amplitudes)
         if self.box is not None:
             box = np.asarray(checked(self.box, "box"))
             if box.shape != (shape[1], 2) or (np.diff(box) <= 0).any():
                 raise InputError(f"box must be a first and a last position along each of {shape[1]} axes.")
             object.__setattr__(self, "box", box)
+        self._check_amplitudes()
+
+    def _check_amplitudes(self) -> None:
+        if self.amplitudes is None:
+            object.__setattr__(self, "amplitudes", np.ones(len(self.fields)))
         super().__post_init__()
-        self.table(DOUBLE, shape[1])
+        self.table(DOUBLE, self.fields.shape[1])
+
+    def with_amplitudes(self, amplitudes: Any, duration: float | None = None) -> Self:
+        """It shares the fields, which can be large and have been checked."""
+        noise = copy(self)
+        vars(noise).update(amplitudes=amplitudes, duration=duration or self.duration)
+        noise._check_amplitudes()
+        return noise
 
     def count(self, dim: int) -> int:
         if self.fields.shape[1] != dim:
