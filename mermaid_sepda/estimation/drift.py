@@ -1,7 +1,7 @@
 """The drift: its map for a known momentum, and the momentum that minimises a misfit other than of images."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -67,7 +67,7 @@ def displacement_misfit(axes: Axes, wanted: Float[Tensor, "d *points"], weight: 
     return lambda band, momentum: (weight * (band.read(_shot(band, momentum), axes) - wanted).square()).sum() / 2
 
 
-def fit_momentum(model: Model, misfit: Misfit) -> Float[Tensor, "d *grid"]:
+def fit_momentum(model: Model, misfit: Misfit) -> tuple[Float[Tensor, "d *grid"], "Stiffened"]:
     """The momentum whose geodesic to the model's time minimises the misfit, stiffened until it does not fold."""
     grid = model.grid
     # Odd counts have no Nyquist wave, which could not be carried to the voxels.
@@ -77,9 +77,9 @@ def fit_momentum(model: Model, misfit: Misfit) -> Float[Tensor, "d *grid"]:
     ]
     band = Band(grid, nodes, model.kernel, model.like)
     for stiffness in (STIFFNESS * 4.0 ** np.arange(7)).tolist():
-        momentum = _minimise(band, misfit, stiffness)
+        momentum = (problem := Stiffened(band, misfit, stiffness)).minimum()
         if stretch(separable.partials(band.spectral, _shot(band, momentum))).min() > LEAST_STRETCH:
-            return band.prolong(momentum) / model.time
+            return band.prolong(momentum) / model.time, problem
     raise ConvergenceError("No drift accounts for the subjects' mean change without folding.")
 
 
@@ -87,18 +87,28 @@ def _shot(band: Band, momentum: Tensor) -> Tensor:
     return shoot(band, min(24, 1 + stable_steps(band, momentum.detach().nan_to_num())), momentum)
 
 
-def _minimise(band: Band, misfit: Misfit, stiffness: float) -> Tensor:
-    """L-BFGS in variables that whiten K^2 + penalty, which is roughly the Hessian in the momentum."""
-    peak = band.symbol.max()
-    symbol, unit = band.symbol / peak, min(band.step)
-    size = band.symbol.numel()
-    penalty = stiffness * (symbol.abs() + KERNEL_FLOOR)
-    gain = unit * size**0.5 / (symbol**2 + penalty).sqrt()
+@dataclass(frozen=True)
+class Stiffened:
+    """The `misfit` of a momentum on the nodes of `band`, with a penalty of this `stiffness`."""
 
-    def momentum(white: Tensor) -> Tensor:
-        return separable.apply(separable.transposed(band.fourier), white * gain) / peak
+    band: Band
+    misfit: Misfit
+    stiffness: float
 
-    def energy(white: Tensor) -> Tensor:
-        return (misfit(band, momentum(white)) + (penalty * (white * gain).square()).sum() / (2 * size)) / unit**2
+    def __call__(self, momentum: Tensor) -> Tensor:
+        waves = separable.apply(self.band.fourier, momentum) * self.band.symbol.max()
+        return self.misfit(self.band, momentum) + (self._penalty * waves.square()).sum() / (2 * waves[0].numel())
 
-    return momentum(scipy_lbfgs(energy, band.like.new_zeros(band.grid.dim, *band.nodes), ITERATIONS, 1e-5))
+    def root(self, white: Tensor) -> Tensor:
+        """The momentum for variables that whiten K^2 + penalty, which is roughly the Hessian."""
+        symbol, peak = self.band.symbol, self.band.symbol.max()
+        gain = (symbol.numel() / ((symbol / peak) ** 2 + self._penalty)).sqrt()
+        return separable.apply(self.band.inverse_fourier, white * gain) / peak
+
+    def minimum(self) -> Tensor:
+        unit, still = min(self.band.step), self.band.like.new_zeros(self.band.grid.dim, *self.band.nodes)
+        return self.root(unit * scipy_lbfgs(lambda x: self(self.root(unit * x)) / unit**2, still, ITERATIONS, 1e-5))
+
+    @property
+    def _penalty(self) -> Tensor:
+        return self.stiffness * ((self.band.symbol / self.band.symbol.max()).abs() + KERNEL_FLOOR)

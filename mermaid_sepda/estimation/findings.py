@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..noise.base import Noise
 from .groupwise import Groupwise
+from .objective import DriftObjective
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Findings:
     explained_variance: float | None = None
     atypicality: Tensor | None = None
     objective: Callable[[Tensor], Tensor] | None = None
+    drift_objective: DriftObjective | None = None
     corrections: dict[str, float] = field(default_factory=dict)
     pose_sd: Float[Tensor, " 2"] | None = None
     rank: int | None = None

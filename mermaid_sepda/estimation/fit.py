@@ -17,6 +17,7 @@ from ..noise.base import Noise
 from .appearance import Appearance
 from .atlas import Atlas, Registered
 from .check import Check
+from .objective import DriftObjective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,8 @@ class FittedModel:
     """The residual variance, as a share of the images', after each round of registration from coarse to fine."""
     negative_log_likelihood: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
     """Of amplitudes shaped like the fit's, less its least value. It is differentiable, and is not saved."""
+    drift_objective: DriftObjective | None = field(default=None, repr=False)
+    """What `momentum` minimises, if it was fitted to the images. It is not saved."""
     mean_displacement: Tensor | None = field(default=None, repr=False)
     """Of the map, in units, on cells that tile the image; None stands for zero."""
     atlas: Atlas | None = field(default=None, repr=False)

@@ -68,7 +68,7 @@ def hidden_drift(model: Model, group: Observations, basis: Basis) -> Tensor | No
         )
 
     try:
-        momentum = fit_momentum(model, misfit)
+        momentum = fit_momentum(model, misfit)[0]
     except ConvergenceError:
         return None
     return momentum if under(momentum, held_out) < min(NEEDED_FALL * before - LEAST_FALL, CLOSE_FIT) else None

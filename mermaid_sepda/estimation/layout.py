@@ -1,7 +1,7 @@
 """Fits the amplitudes of a given layout, and if asked its centres and widths."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ from .findings import Findings
 from .groupwise import evenly
 from .hidden_drift import hidden_drift
 from .intervals import Variances, displacement_maps
-from .marginal import Parameters
 from .matching import match_moments
 from .mixed import MixedModel
+from .objective import DriftObjective, LayoutObjective
 from .observe import Observed, observe
 from .origin import template_and_drift
 from .pose import Poses, pose_fields, undone
@@ -35,20 +35,6 @@ POSE_SUBJECTS = 100
 """Enough to show a pose of half the anatomy's own rigid variance."""
 LEARNING_HEADROOM = 0.65
 """Learning may find narrower profiles, so the basis is made for this share of the given width."""
-
-
-@dataclass(frozen=True)
-class LayoutObjective:
-    """The negative log likelihood of the amplitudes, less its least value. The nuisance terms stay as fitted."""
-
-    model: MixedModel
-    best: Parameters
-    factors: Tensor | float = 1.0
-    """What the most likely variances were multiplied by, to calibrate them or to correct their bias."""
-
-    def __call__(self, amplitudes: Tensor) -> Tensor:
-        variances = amplitudes.to(self.best.fields).flatten().square() / self.factors
-        return (self.model(self.best._replace(fields=variances)) - self.model(self.best)).to(amplitudes)
 
 
 def fit_layout(
@@ -64,6 +50,7 @@ def fit_layout(
     if method == "likelihood" or momentum is None or learn:
         seen = observe(dataset, noise, poses, LEARNING_HEADROOM if learn else 1.0)
         reference, momentum, pose = seen.state.references, seen.momentum, _pose(dataset, seen, poses)
+        drift: DriftObjective | None = seen.drift_objective
         if dataset.baselines is not None:
             mean, deviation = dataset.baselines.levels.median(0).values
             template = mean + deviation * filled(dataset.baselines.moments()[0])
@@ -72,7 +59,7 @@ def fit_layout(
             if template is None and momentum is None and not learn:
                 momentum = hidden_drift(dataset.model(noise, None), seen.groups[0], seen.basis)
                 corrections = {} if momentum is None else {"hidden_drift": float(momentum.square().mean().sqrt())}
-            template, momentum = template_and_drift(dataset, reference, momentum)
+            template, momentum, drift = template_and_drift(dataset, reference, momentum)
         if learn:
             noise = learn_layout(dataset.model(noise, momentum), seen.groups, seen.basis, pose, learn)
     assert template is not None
@@ -80,7 +67,7 @@ def fit_layout(
     dataset.progress(0.9)
     if method == "likelihood":
         found = _by_likelihood(dataset, seen, model, template, structure, pose, poses)
-        return replace(found, corrections=corrections | found.corrections)
+        return replace(found, corrections=corrections | found.corrections, drift_objective=drift)
     law, owners = MapLaw(respond(model)), structure.owners(noise, template)
     return _findings(model, template, match_moments(dataset, template, law, owners, method, loss), structure, law)
 
@@ -126,7 +113,7 @@ def _by_likelihood(
         predictions=predictions[:, : model.processes],
         explained_variance=explained,
         atypicality=atypicality(mixed, best, seen.excess),
-        objective=LayoutObjective(mixed, best, 1.0 if factors is None else factors),
+        objective=LayoutObjective(mixed, best, 1.0 if factors is None else factors, model, seen.basis, dataset.times),
         corrections={} if factors is None else {name: float((corrected.values.sum() / fitted.values.sum()).sqrt())},
         pose_sd=best.pose.sqrt(),
     )

@@ -79,7 +79,7 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     grid, count, basis = dataset.grid, len(poses), state.scale.transform.basis
     reference = (state if known else state.recentred(range(count), [1] * grid.dim)).references
     assert isinstance(reference, Tensor)
-    template, momentum = template_and_drift(dataset, reference, dataset.momentum)
+    template, momentum, drift_objective = template_and_drift(dataset, reference, dataset.momentum)
     measured = measured_region(dataset, reference)
     weight = (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
     anatomy, unseen_pose, pose_variances = without_pose(basis, state.velocities, poses, dataset.motion, weight == 1)
@@ -124,6 +124,7 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         explained_variance=_explained(state, training, judges[:MOST_JUDGED], anatomy),
         atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
         objective=CompleteData(sd**2, count),
+        drift_objective=drift_objective,
         pose_sd=pose_variances.sqrt(),
         rank=len(components),
         excess=excess,

@@ -14,10 +14,11 @@ from ..noise.base import Noise
 from . import batch as tasks
 from .dataset import Dataset
 from .design import Carried, carry
-from .drift import Drifter, displacement_misfit, fit_momentum
+from .drift import Drifter, Stiffened, displacement_misfit, fit_momentum
 from .groupwise import Groupwise, descend, evenly
 from .hyperprior import Hyperprior
 from .longitudinal import DriftedBaselines, common_drift
+from .objective import MeanChange
 from .observations import Observations, whitened
 from .origin import first_reference, structure_of
 from .pose import Poses, undone
@@ -44,6 +45,7 @@ class Observed:
     carried: Carried
     region: Tensor
     """Where the images show structure."""
+    drift_objective: MeanChange | None = None
 
     @property
     def basis(self) -> Basis:
@@ -99,7 +101,7 @@ def _over_time(dataset: Dataset, baselines: ImageStack, noise: Noise, length: fl
     finest = scales[-1]
     weight = finest.level.reduce(structure_of(dataset, strength=True))
 
-    def explain(coefficients: Tensor, under: Tensor | float) -> Tensor:
+    def explain(coefficients: Tensor, under: Tensor | float) -> tuple[Tensor, Stiffened]:
         moved = basis.vectors(coefficients[None].to(weight), finest.transform.matrices)[0]
         return fit_momentum(dataset.drift_model(None), displacement_misfit(finest.level.axes, moved + under, weight))
 
@@ -108,7 +110,7 @@ def _over_time(dataset: Dataset, baselines: ImageStack, noise: Noise, length: fl
         quiet = replace(dataset, progress=lambda done: None)
         momentum = explain(
             descend(quiet, scales, plain, Hyperprior.of(basis), evenly(everyone, PILOTS), rounds=2).drift, 0.0
-        )
+        )[0]
     carried, hyperprior = _prior(dataset, noise, momentum, basis)
     references = plain if drift_of(momentum) is None else DriftedBaselines(dataset, baselines, momentum)
     pilots = evenly(everyone, PILOTS // 2)
@@ -121,13 +123,16 @@ def _over_time(dataset: Dataset, baselines: ImageStack, noise: Noise, length: fl
         for i, subject in enumerate(batch)
     ]
     groups = _with_poses(groups, dataset, poses, basis)
-    rest = common_drift(groups, state.hyperprior.prior, dataset.time)
+    rest, change = common_drift(groups, state.hyperprior.prior, dataset.time), None
     if dataset.momentum is None:
         drifter = Drifter(dataset.drift_model(momentum))
         under = drifter.flow.band.read(drifter.displacement(dataset.time), finest.level.axes)
-        momentum = explain(rest * dataset.time, under)
+        momentum, problem = explain(rest * dataset.time, under)
+        scatter = basis.vectors(state.velocities[pilots], finest.transform.matrices).var(0).sum(0)
+        variance = max(float((scatter * weight).sum() / weight.sum()), (0.01 * min(grid.step)) ** 2)
+        change = MeanChange(problem, momentum, dataset.time, variance, 1 / (2 * len(everyone)))
     groups = [group.shifted(-rest[None] * group.time) for group in groups]
-    return Observed(groups, state, torch.cat([parts[0] for _, parts in results]), momentum, carried, region)
+    return Observed(groups, state, torch.cat([parts[0] for _, parts in results]), momentum, carried, region, change)
 
 
 def _prior(

@@ -8,6 +8,7 @@ from ..geometry.gaps import filled
 from ..registration.register import register
 from .dataset import Dataset
 from .drift import Drifter
+from .objective import TemplateMatch
 from .space import edge_strength, structured
 from .stack import intensity_levels
 from .template import complete_images
@@ -37,8 +38,13 @@ def structure_of(dataset: Dataset, reference: Tensor | None = None, strength: bo
     return edges * known if strength else structured(edges, known)
 
 
-def template_and_drift(dataset: Dataset, reference: Tensor, momentum: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Whichever of the two is unknown, from the standardised `reference` to which the drift takes the template."""
+def template_and_drift(
+    dataset: Dataset, reference: Tensor, momentum: Tensor | None
+) -> tuple[Tensor, Tensor | None, TemplateMatch | None]:
+    """Whichever of the two is unknown, from the standardised `reference` to which the drift takes the template.
+
+    Also what a drift that was unknown minimises.
+    """
     if dataset.template is None:
         mean, deviation = dataset.images.levels.median(0).values
         undone = (
@@ -46,13 +52,13 @@ def template_and_drift(dataset: Dataset, reference: Tensor, momentum: Tensor | N
             if momentum is None or not momentum.any()
             else Drifter(dataset.drift_model(momentum)).undo(reference)
         )
-        return mean + deviation * undone, momentum
+        return mean + deviation * undone, momentum, None
     if momentum is None:
         known = dataset.images.counts > 0
         mask = None if known.all() else known
         match = register(dataset.template, reference, dataset.grid.spacing, mask, kernel=dataset.kernel, affine=False)
-        momentum = torch.as_tensor(match.momentum)
-    return dataset.template, momentum
+        return dataset.template, torch.as_tensor(match.momentum), TemplateMatch.of(match, mask)
+    return dataset.template, momentum, None
 
 
 def levels_of(template: Tensor, dataset: Dataset) -> Tensor:

@@ -81,6 +81,7 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         atypicality=None if found.atypicality is None else out(for_all(found.atypicality, math.inf)),
         history=() if state is None else state.history,
         negative_log_likelihood=found.objective,
+        drift_objective=found.drift_objective,
         mean_displacement=found.mean_displacement,
         atlas=atlas,
         registered=registered,

@@ -1,0 +1,175 @@
+"""What a fit minimises, as functions of the amplitudes and of the momentum, for other optimizers to work on.
+
+The drift is fitted to the cohort's mean, and the amplitudes to its scatter with the fields carried by that drift. The
+scatter has no say in the drift: it would bend the drift to mimic the second-order terms that its likelihood leaves out.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..dynamics.flow import Model
+from ..dynamics.inputs import drift_of
+from ..geometry.basis import Basis
+from ..geometry.grid import Grid
+from ..geometry.pyramid import Level
+from ..registration.preconditioner import Preconditioner
+from ..registration.problem import Images, Problem
+from ..registration.register import Registration
+from ..registration.shooting import Shooting
+from .design import carry
+from .drift import Stiffened
+from .marginal import Parameters
+from .mixed import MixedModel
+
+Momentum = Float[Tensor, "d *grid"]
+Root = tuple[tuple[int, ...], Callable[[Tensor], Momentum]]
+"""The shape of coordinates in which the Hessian is near the identity, and the change of momentum that they stand for."""
+
+COARSEST = 22
+"""Cells along the longest side. Drifts of up to a cell and a half are followed, and coarser levels lead astray."""
+LEVEL_RATIO = 2**0.5
+"""From each level to the next. With whole octaves, first-order optimizers arrive too far from each minimum."""
+
+
+@dataclass(frozen=True)
+class LayoutObjective:
+    """The negative log likelihood of the amplitudes, less its least value. The nuisance terms stay as fitted."""
+
+    fitted: MixedModel
+    best: Parameters
+    factors: Tensor | float
+    """What the most likely variances were multiplied by, to calibrate them or to correct their bias."""
+    system: Model
+    basis: Basis
+    times: Tensor
+    other: MixedModel | None = None
+    """In place of the `fitted` one, for another drift."""
+
+    def __call__(self, amplitudes: Tensor) -> Tensor:
+        variances = amplitudes.to(self.best.fields).flatten().square() / self.factors
+        return ((self.other or self.fitted)(self.best._replace(fields=variances)) - self._least).to(amplitudes)
+
+    def under(self, momentum: Momentum) -> Self:
+        """With the fields carried by this drift."""
+        carried, design = (
+            carry(replace(self.system, momentum=drift_of(momentum)), self.basis, self.times),
+            self.fitted.design,
+        )
+        return replace(self, other=MixedModel(self.fitted.groups, carried.design(design.structure, design.pose)))
+
+    @cached_property
+    def _least(self) -> Tensor:
+        return self.fitted(self.best)
+
+
+class DriftObjective(ABC):
+    """A differentiable function of the momentum, less its least value.
+
+    Sampling error alone puts the true momentum at about `chance`.
+    """
+
+    chance: float
+
+    @abstractmethod
+    def __call__(self, momentum: Momentum) -> Tensor: ...
+
+    @abstractmethod
+    def root(self, momentum: Momentum) -> Root:
+        """Of the inverse Hessian there."""
+
+    @property
+    def resolutions(self) -> list[float]:
+        """Of the pyramid levels that lead from afar to its minimum, coarse to fine."""
+        return []
+
+    def blurred(self, resolution: float, momentum: Momentum) -> Self:
+        """On one of those levels, with the noise that the residual at `momentum` suggests."""
+        return self
+
+
+@dataclass(frozen=True)
+class TemplateMatch(DriftObjective):
+    """The negative log posterior of registering the template to the cohort's own, for each effective degree of freedom.
+
+    The prior and the images' noise stay as fitted.
+    """
+
+    problem: Problem
+    sd: Tensor
+    degrees: float
+    least: float
+    grid: Grid
+    images: tuple[Tensor, Tensor, Tensor | None]
+    """The template, the cohort's own, and where that is known."""
+    chance: float = 0.5
+
+    @classmethod
+    def of(cls, match: Registration, known: Tensor | None) -> Self:
+        stage, images = match.stage, (torch.as_tensor(match.source), torch.as_tensor(match.target), known)
+        return cls(stage.state.problem, stage.sd, max(1, stage.degrees), float(stage.state.value), match.grid, images)
+
+    def __call__(self, momentum: Momentum) -> Tensor:
+        unknowns = self._unknowns(momentum)
+        at = self.problem(unknowns.detach())
+        slope = (at.gradient * (unknowns - unknowns.detach())).sum()  # zero, with the problem's own gradient
+        return ((at.value[0] - self.least).to(slope) + slope) / self.degrees
+
+    def root(self, momentum: Momentum) -> Root:
+        factor = Preconditioner(self.problem(self._unknowns(momentum)), self.sd).whitened
+        gain = self.sd * self.degrees**0.5
+        return (1, len(gain)), lambda white: self._shooting.momentum(factor.draws(white) * gain, self.grid.shape)
+
+    @property
+    def resolutions(self) -> list[float]:
+        voxels = max(self.grid.period) / min(self.grid.step)
+        return [x for k in range(20) if (x := COARSEST * LEVEL_RATIO**k) * LEVEL_RATIO < voxels]
+
+    def blurred(self, resolution: float, momentum: Momentum) -> Self:
+        level, known = Level.tiling(self.grid, resolution), self.images[2]
+        source, target = (((x - x.mean()) / x.std())[None] for x in self.images[:2] if x is not None)
+        images = Images.at(level, source, target, None if known is None else known[None].to(source))
+        problem = replace(self.problem, images=images, transform=self._shooting.at(level.axes))
+        problem = replace(
+            problem, likelihood=problem.likelihood.fitted(problem.compare(self._unknowns(momentum))[1], 0)
+        )
+        return replace(self, problem=problem, least=0.0)
+
+    @property
+    def _shooting(self) -> Shooting:
+        assert isinstance(self.problem.transform, Shooting)
+        return self.problem.transform
+
+    def _unknowns(self, momentum: Momentum) -> Tensor:
+        return self._shooting.synthesis.coefficients(momentum.to(self.sd)).reshape(1, -1)
+
+
+@dataclass(frozen=True)
+class MeanChange(DriftObjective):
+    """The misfit of the drift over `time` to the subjects' mean change, in units of one subject's `variance`."""
+
+    problem: Stiffened
+    fitted: Momentum
+    time: float
+    variance: float
+    chance: float
+
+    def __call__(self, momentum: Momentum) -> Tensor:
+        return (self._misfit(momentum) - self._least) / self.variance
+
+    def root(self, momentum: Momentum) -> Root:
+        band, gain = self.problem.band, self.variance**0.5 / self.time
+        return (band.grid.dim, *band.nodes), lambda white: band.prolong(self.problem.root(white * gain))
+
+    def _misfit(self, momentum: Momentum) -> Tensor:
+        return self.problem(self.problem.band.restrict(momentum * self.time))
+
+    @cached_property
+    def _least(self) -> Tensor:
+        return self._misfit(self.fitted)
