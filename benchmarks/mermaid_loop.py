@@ -1,11 +1,25 @@
-"""Runs models through mermaid's `RegisterImagePair`, as a user's script does."""
+"""Runs models through mermaid's `RegisterImagePair`, as a user's script does.
+
+    python -m benchmarks.mermaid_loop [--seeds N] [--scenes NAME ...]
+
+As a program: how near mermaid's optimizers come to the true amplitudes and drift from a cold start, beside `estimate`.
+"""
+
+import argparse
 
 import numpy as np
 import torch
 
 import mermaid_sepda as sepda
+from mermaid_sepda.geometry.foreground import foreground
 from mermaid_sepda.geometry.grid import Grid
+from mermaid_sepda.plugin.quiet import quiet
 from mermaid_sepda.plugin.settings import NoiseSettings
+
+from . import cases
+from .measure import row, table
+
+COLD_RUNS = ("lbfgs_ls", 50), ("lbfgs_ls", 200), ("adam", 200), ("sgd", 200)
 
 
 def run_model(model, sources, targets, momentum=None, sections=None, **options):
@@ -41,3 +55,46 @@ def network(model, shape, sections):
     params, size, spacing = ParameterDict(), np.array([1, 1, *shape]), np.array(Grid(shape).step)
     params.ext = {"registration_model": {"type": model, **sections}}
     return ModelFactory(size, spacing, size, spacing).create_registration_model(model, params)[0]
+
+
+def errors(scene, truth, amplitudes, momentum):
+    """The relative error of the amplitudes, and that of the drift's map in voxels rms over the anatomy."""
+    still, grid = sepda.SinusoidalNoise(1, 0.0), Grid(scene.template.shape)
+    found, true = (sepda.simulate(scene.template, still, m, seed=0).maps[0] for m in (momentum, scene.momentum))
+    squares = grid.to_index(torch.from_numpy(found - true)).square().sum(0).numpy()
+    return cases.relative_error(amplitudes, truth.amplitudes), np.sqrt(squares[foreground(scene.template)].mean())
+
+
+def cold_errors(scene, truth, images, optimizer, iterations):
+    sections = {"noise": described(truth.layout()), "estimation": {"warm_start": False}}
+    options = {"optimizer_name": optimizer, "nr_of_iterations": iterations}
+    with quiet():
+        pair = run_model("sepda_moment", scene.template[None], images, None, sections, **options)
+    momentum = pair.get_model_parameters()["m"].detach()[0].cpu().numpy()
+    return errors(scene, truth, sepda.fitted_noise(pair).amplitudes, momentum)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--scenes", nargs="+", default=["brain", "oasis", "head"], choices=["brain", "oasis", "head"])
+    options, truth = parser.parse_args(), cases.true_noise(cases.CASES[0])
+    title = (
+        f"Cold starts with the drift unknown: means over {options.seeds} cohort(s), and the worst ratio to `estimate`"
+    )
+    table(title, "Template", "Method", "Amplitude error", "Drift error (px)", "Worst ratios")
+    for name in options.scenes:
+        scene, found = cases.scene(name), {}
+        for seed in range(options.seeds):
+            images = cases.cohort(scene.template, scene.momentum, truth, seed=seed)
+            fit = sepda.estimate(scene.template, images, truth.layout())
+            found.setdefault("`estimate`", []).append(errors(scene, truth, fit.noise.amplitudes, fit.momentum))
+            for run in COLD_RUNS:
+                found.setdefault("`{}`, {} iterations".format(*run), []).append(cold_errors(scene, truth, images, *run))
+        for method, values in found.items():
+            worst = (np.array(values) / found["`estimate`"]).max(0)
+            row(name, method, *[f"{x:.3f}" for x in np.mean(values, 0)], "{:.2f}, {:.2f}".format(*worst))
+
+
+if __name__ == "__main__":
+    main()

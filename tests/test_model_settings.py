@@ -19,7 +19,7 @@ from tests.mermaid_cases import case, register, settings
         ({"nosie": {"type": "bspline"}}, 'unknown key "nosie". Did you mean "noise"'),
         ({"amplitudes": 0.1}, 'Did you mean "noise.amplitudes"'),
         ({"noise": {"widht": 0.1}}, 'noise: unknown key "widht". Did you mean "width".* lattice, pitch'),
-        ({"noise": {"type": "gauss"}}, "noise.type: should be 'gaussian', 'bspline' or 'sinusoidal'"),
+        ({"noise": {"type": "gauss"}}, 'noise.type: .*"gauss". Did you mean "gaussian".* bspline, sinusoidal'),
         ({"noise": "gaussian"}, "noise: must be an object"),
         ({"noise": {"width": 0}}, "noise.width: must be greater than 0"),
         ({"noise": {"amplitudes": [0.1, float("nan")]}}, "noise.amplitudes: must be a finite number"),

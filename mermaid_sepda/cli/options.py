@@ -15,8 +15,8 @@ from ..errors import InputError
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
 from ..noise.base import Noise
+from ..plugin.arrays import read_array
 from ..plugin.image_io import Geometry, Placement, Scan, read_labels, read_mask, read_vectors
-from ..plugin.inputs import read_array
 from ..plugin.laplace_settings import LaplaceSettings, register_keywords, smoother_kernel
 from ..plugin.quiet import quiet
 from ..plugin.sections import ROOT, Section, check_places, read_sections

@@ -1,7 +1,7 @@
 """What a fit minimises, as functions of the amplitudes and of the momentum, for other optimizers to work on.
 
 The drift is fitted to the cohort's mean, and the amplitudes to its scatter with the fields carried by that drift. The
-scatter has no say in the drift: it would bend the drift to mimic the second-order terms that its likelihood leaves out.
+scatter has no say in the drift: minimising the sum jointly raised the drift's error by half on the paper's case.
 """
 
 from abc import ABC, abstractmethod
@@ -30,10 +30,10 @@ from .mixed import MixedModel
 
 Momentum = Float[Tensor, "d *grid"]
 Root = tuple[tuple[int, ...], Callable[[Tensor], Momentum]]
-"""The shape of coordinates in which the Hessian is near the identity, and the change of momentum that they stand for."""
+"""The shape of coordinates in which the Hessian is near the identity, and the change of momentum for them."""
 
 COARSEST = 22
-"""Cells along the longest side. Drifts of up to a cell and a half are followed, and coarser levels lead astray."""
+"""Cells along the longest side. Starting from 16 gained nothing on three real images under the paper's drift."""
 LEVEL_RATIO = 2**0.5
 """From each level to the next. With whole octaves, first-order optimizers arrive too far from each minimum."""
 

@@ -1,42 +1,95 @@
-"""How the mean image answers to the amplitudes, to first order: each profile blurs it where it stands.
+"""How the mean image answers to the amplitudes, to first order: a field sigma adds sigma . grad(sigma . grad I) / 2.
 
-That is enough to scale the parameters for mermaid's optimizers, and to serve as the Hessian of quasi-Newton steps.
+That is enough to scale the parameters for mermaid's optimizers, and to serve as the Jacobian of Gauss-Newton steps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..dynamics.pixel_moments import pixel_derivatives, pixel_profiles
+from ..dynamics.transport import advection
+from ..estimation.matching import SETTLED, Mismatch, clearing
 from ..geometry.grid import Grid
 from ..geometry.separable import along, partials
 from ..noise.base import Noise
-from ..solvers.bounded import nonnegative_step
+from ..solvers.bounded import newton
 
 STRONGEST = 0.35
-"""In profile widths. Any mismatch that the drift leaves is lessened by blur, so a fit needs a bound."""
-ITERATIONS = 12
-SETTLED = 3e-3
-"""A step that promises under this share of the misfit, or is under this share of the variances, is not taken."""
+"""The largest displacement, in widths of its profile. Any mismatch that the drift leaves is lessened by blur, so a fit
+needs a bound. Past about this one, the terms of fourth order that the moments leave out are over a tenth."""
+DAMPING = 1e-4
+"""Of the largest curvature, added to all. A profile with under 1% of the strongest's effect stays near its start."""
+WORTH_A_STEP = 3e-3
+"""Of the misfit. Where no noise explains the target, smaller gains would only chase what the drift has left."""
+LEAST_AMPLITUDE = 1e-3
+"""In voxels. It is added in quadrature, so that the root of a variance of zero has a derivative."""
 
 
 def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tensor, "amplitudes voxels"]:
     """The change in the mean `image` for a unit change in each squared amplitude."""
-    derivatives, profiles = pixel_derivatives(grid, image), pixel_profiles(noise, grid, image)
-    slopes = enumerate(partials(derivatives, image), -grid.dim)
-    terms = (profiles * along(derivatives[axis], profiles * slope, axis) / 2 for axis, slope in slopes)
-    by_axis = noise.amplitudes.ndim > 1 and noise.amplitudes.shape[-1] > 1
-    rows = torch.stack(list(terms), 1) if by_axis else sum(terms, torch.zeros_like(profiles))
-    return rows.reshape(-1, image.numel())
+    index = torch.from_numpy(noise.amplitude_index(grid.dim)).to(image.device)
+    rows = image.new_zeros(torch.as_tensor(noise.amplitudes).numel(), image.numel())
+    for term, own in zip(noise.terms, index.split([len(x.owners(grid.dim)) for x in noise.terms], 1), strict=True):
+        by_axis = own.view(len(own), term.count(grid.dim), -1).unbind(2)
+        for part, places in zip(_second_derivatives(image, term, grid), by_axis, strict=True):
+            for phase in places:
+                rows.index_add_(0, phase, part.flatten(1), alpha=0.5 / len(places))
+    return rows
+
+
+def _second_derivatives(image: Tensor, term: Noise, grid: Grid) -> Iterator[Tensor]:
+    """Along each vector field of one family, or along each axis in turn for all its scalar profiles."""
+    derivatives, profiles = pixel_derivatives(grid, image), pixel_profiles(term, grid, image)
+    if term.vectors:
+        yield advection(profiles, advection(profiles, image[None], derivatives), derivatives)
+        return
+    for axis, slope in enumerate(partials(derivatives, image), -grid.dim):
+        yield profiles * along(derivatives[axis], profiles * slope, axis)
+
+
+def peaks_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
+    """The largest displacement for a unit of each amplitude. That of a scalar profile is taken as 1."""
+    peaks = [
+        pixel_profiles(term, grid, like).square().sum(1).flatten(1).amax(1).sqrt().clamp_min(1e-12)
+        if term.vectors
+        else like.new_ones(term.count(grid.dim))
+        for term in noise.terms
+    ]
+    return _by_amplitude(torch.cat(peaks), noise)
 
 
 def ceiling_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
     """How large a match of the mean may make each of the amplitudes in `noise`."""
-    amplitudes = torch.as_tensor(noise.amplitudes).to(like).abs()
-    lengths = torch.from_numpy(noise.lengths(grid)).to(like)
-    return torch.maximum(2 * amplitudes, STRONGEST * (lengths if amplitudes.dim() == 1 else lengths[:, None]))
+    widths = _by_amplitude(torch.from_numpy(noise.lengths(grid)).to(like), noise)
+    given = torch.as_tensor(noise.amplitudes).to(like).abs()
+    return torch.maximum(2 * given, STRONGEST * widths / peaks_of(noise, grid, like))
+
+
+def _by_amplitude(of_profiles: Tensor, noise: Noise) -> Tensor:
+    return (of_profiles if noise.amplitudes.ndim == 1 else of_profiles[:, None]).expand(noise.amplitudes.shape)
+
+
+@dataclass(frozen=True)
+class BlurMismatch(Mismatch):
+    """Its Jacobian is only that of `blurs`, so the gradient comes from the forward model itself."""
+
+    variances: Tensor
+    noise: Noise
+    image: Tensor
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return torch.autograd.grad(self.value, self.variances)[0]
+
+    @cached_property
+    def hessian(self) -> Tensor:
+        normal = self.jacobian @ self.jacobian.T
+        return normal + torch.diag(DAMPING * normal.diagonal().max().expand(len(normal)))
 
 
 @torch.enable_grad()
@@ -51,35 +104,28 @@ def match_blur(
 ) -> tuple[Noise, Tensor]:
     """The amplitudes whose mean image is nearest to `target`, up to gain and offset if `correlate`, and that image."""
     inside = torch.ones_like(target, dtype=torch.bool).flatten() if mask is None else mask.flatten() > 0
-    wanted = target.flatten()[inside].double()
-    free = torch.linalg.qr(torch.stack([torch.ones_like(wanted), wanted], 1))[0][:, : 2 * correlate]
-    voxel, most = min(grid.step) ** 2, ceiling.flatten().square().to(wanted)
+    wanted, peaks = target.flatten()[inside].double(), peaks_of(noise, grid, target).flatten().double()
+    cleared = clearing(inside, [torch.ones_like(wanted), wanted] if correlate else [])
 
-    def cleared(images: Tensor) -> Tensor:
-        rows = images[..., inside].double()
-        return rows - rows @ free @ free.T
+    def expand(point: Tensor) -> BlurMismatch:
+        """At these variances of the displacements at the fields' peaks."""
+        variances = point.detach().requires_grad_()
+        amplitudes = (
+            ((variances + (LEAST_AMPLITUDE * min(grid.step)) ** 2).sqrt() / peaks).to(target).view(ceiling.shape)
+        )
+        image = mean_of(noise.with_amplitudes(amplitudes))
+        return BlurMismatch(
+            cleared((image - target).flatten()),
+            lambda: cleared(blurs(image.detach(), noise, grid)) / peaks[:, None] ** 2,
+            variances,
+            noise.with_amplitudes(amplitudes.detach()),
+            image.detach(),
+        )
 
-    def evaluate(variances: Tensor) -> tuple[Noise, Tensor, Tensor]:
-        trial = noise.with_amplitudes((variances + 1e-6 * voxel).sqrt().to(target).view(noise.amplitudes.shape))
-        image = mean_of(trial)
-        return trial, image.detach(), cleared((image - target).flatten()).square().sum() / 2
+    @torch.no_grad()
+    def tolerance(at: BlurMismatch) -> float:
+        return float(SETTLED * at.variances @ at.hessian @ at.variances + WORTH_A_STEP * at.value)
 
-    variances = torch.as_tensor(noise.amplitudes).detach().to(wanted).flatten().square().requires_grad_()
-    best, image, misfit = evaluate(variances)
-    for _ in range(ITERATIONS):
-        (gradient,) = torch.autograd.grad(misfit, variances)
-        jacobian, here = cleared(blurs(image, noise, grid)), variances.detach()
-        normal = jacobian @ jacobian.T
-        normal.diagonal().add_(1e-4 * normal.diagonal().max())  # holds profiles over flat background still
-        held = (here >= 0.999 * most) & (gradient < 0)
-        normal.diagonal()[held] *= 1e6
-        step = torch.minimum(nonnegative_step(normal, gradient, here), most - here)
-        while -(gradient @ step) > SETTLED * misfit and step.norm() > SETTLED * here.norm():
-            variances = (here + step).clamp_min(0).requires_grad_()
-            if (trial := evaluate(variances))[2] < misfit:
-                best, image, misfit = trial
-                break
-            step = step / 3
-        else:
-            break
-    return best.with_amplitudes(best.amplitudes.detach()), image
+    start, most = ((torch.as_tensor(x).detach().to(peaks).flatten() * peaks) ** 2 for x in (noise.amplitudes, ceiling))
+    found = newton(expand, start, tolerance, upper=most)[1]
+    return found.noise, found.image

@@ -33,6 +33,7 @@ def install() -> None:
 def adapt(module: ModuleType) -> None:
     """Teaches one of mermaid's modules about our models, just after it has run, if it needs to know."""
     homes = {
+        "mermaid.module_parameters": ["recording"],
         "mermaid.simple_interface": ["interface"],
         "mermaid.multiscale_optimizer": ["optimizers", "laplace_optimizer"],
     }

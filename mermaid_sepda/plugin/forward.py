@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -50,23 +51,26 @@ class MapMoments(Forward):
 
     solved: tuple[Tensor, Any, MapLaw] | None = None
 
-    def __call__(self, sources: Tensor, momentum: Tensor, noise: Noise, shown: bool = False) -> Tensor:
-        """An image that is only `shown` comes sooner, and has no gradient."""
+    def __call__(self, sources: Tensor, momentum: Tensor, noise: Noise) -> Tensor:
         variances = noise.weights(sources, self.grid.dim).square()
         law = self._law(momentum, noise, len(variances))
         mean_map, covariance = law.mean_map(variances), law.covariance(variances)
-        order = None if shown else quadrature_order(self.grid, covariance)
+        order = quadrature_order(self.grid, covariance)
         means = [image_moments(Spline(x), self.grid, mean_map, covariance, order, varied=False)[0] for x in sources]
         return torch.stack(means)
 
     def _law(self, momentum: Tensor, noise: Noise, phases: int) -> MapLaw:
-        layout = [phases, *(torch.as_tensor(v).tolist() for key, v in vars(noise).items() if key != "amplitudes")]
+        layout = [phases, *(x for term in noise.terms for key, x in term.arguments().items() if key != "amplitudes")]
         moving = momentum.requires_grad and torch.is_grad_enabled()
-        if not moving and self.solved and self.solved[1] == layout and torch.equal(self.solved[0], momentum):
+        if not moving and self.solved and _same(self.solved[1], layout) and torch.equal(self.solved[0], momentum):
             return self.solved[2]
         law = MapLaw(respond(Model(self.grid, self.kernel, noise, drift_of(momentum), momentum), phases))
         self.solved = None if moving else (momentum.detach().clone(), layout, law)
         return law
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(a is b or np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 class PublishedMoments(Forward):

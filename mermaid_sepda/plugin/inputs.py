@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,20 +11,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import InputError
+from ..estimation.stack import ImageStack
 from ..geometry import separable
 from ..geometry.arrays import as_image, as_tensor
+from ..geometry.gaps import filled, without_padding
 from ..geometry.grid import Grid
 
-if TYPE_CHECKING:
-    from .start import Start
+SCALE_BLUR = 0.4
+"""In voxels of the coarser scale. With the 0.29 of a voxel's own width, that is the half step of our pyramid."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class ImageFiles:
-    """The files of batch mode, read one at a time as mermaid's data loader reads them."""
+    """The files of batch mode, read one at a time as the settings of mermaid's data `loader` say."""
 
     names: Sequence[str]
-    options: dict[str, bool]
+    loader: dict[str, Any]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -33,63 +35,87 @@ class ImageFiles:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: int) -> Tensor:
+        """With NaN for no data, which is found first: mermaid's normalisation would spread it or hide it."""
         from mermaid.data_wrapper import AdaptVal
         from mermaid.fileio import ImageIO
+        from mermaid.image_manipulations import IntensityNormalizeImage
 
-        name = self.names[index]
-        array = ImageIO().read_batch_to_nc_format([name], silent_mode=True, **self.options)[0]
-        return as_image(AdaptVal(torch.from_numpy(array[0, 0])), name)
+        name, squeeze = self.names[index], self.loader.get("squeeze_image", False)
+        array = ImageIO().read_batch_to_nc_format([name], squeeze_image=squeeze, silent_mode=True)[0]
+        image = with_gaps(array[0, 0], name)
+        if self.loader.get("intensity_normalize", True):
+            known = ~image.isnan()
+            image[known] = torch.from_numpy(
+                IntensityNormalizeImage().default_intensity_normalization(image[known].numpy())
+            )
+        placed: Tensor = AdaptVal(image)
+        return placed
 
 
+@dataclass(frozen=True, eq=False)
 class Inputs:
-    """The `sources` and `targets` at full resolution, as tensors `[n, 1, *grid]` or as lists of file names."""
+    """The `sources` and `targets` at full resolution. `given` is both as mermaid holds them."""
 
-    def __init__(self, sources: Any, targets: Any, spacing: Any, params: Any = None) -> None:
-        self.given = sources, targets
-        self.sources, self.targets = _images(sources, "source", params), _images(targets, "target", params)
-        self.source = as_image(self.sources[0], "The source image").float()
-        self.grid = Grid(self.source.shape, spacing)
-        if (shape := tuple(self.targets[0].shape)) != self.grid.shape:
-            raise InputError(f"The source image has shape {self.grid.shape}, but the target has shape {shape}.")
-        if len(self.sources) not in (1, len(self.targets)):
-            raise InputError(f"{len(self.sources)} sources for {len(self.targets)} targets: give one, or one for each.")
-        self.start: Start | None = None
+    sources: Float[Tensor, "n *grid"] | ImageFiles
+    targets: Float[Tensor, "n *grid"] | ImageFiles
+    source: Float[Tensor, "*grid"]
+    """The first, with NaN for no data."""
+    grid: Grid
+    given: tuple[Any, Any]
+
+    @classmethod
+    def of(cls, sources: Any, targets: Any, spacing: Any, params: Any = None) -> Self:
+        """From tensors `[n, 1, *grid]` or lists of file names."""
+        first, second = _images(sources, "source", params), _images(targets, "target", params)
+        source = with_gaps(first[0], "The source image")
+        if (shape := tuple(second[0].shape)) != source.shape:
+            raise InputError(f"The source image has shape {tuple(source.shape)}, but the target has shape {shape}.")
+        if len(first) not in (1, len(second)):
+            raise InputError(f"{len(first)} sources for {len(second)} targets: give one, or one for each.")
+        return cls(first, second, source, Grid(shape, spacing), (sources, targets))
 
     @cached_property
     def paired(self) -> bool:
         """Whether the targets have sources of their own."""
-        if isinstance(self.sources, ImageFiles):
-            return len(set(self.sources.names)) > 1
-        return not all(torch.equal(image, self.sources[0]) for image in self.sources)
+        return len(set(self.sources.names)) > 1 if isinstance(self.sources, ImageFiles) else not alike(self.sources)
 
-    @cached_property
-    def mean(self) -> Float[Tensor, "*grid"]:
-        total = torch.zeros_like(self.source, dtype=torch.float64)
-        batches = self.targets.split(16) if isinstance(self.targets, Tensor) else (x[None] for x in self.targets)
-        for batch in batches:
-            total += as_tensor(batch, "A target image", self.source, (len(batch), *self.grid.shape)).sum(0)
-        return as_image((total / len(self.targets)).float(), "The target image")
+    @property
+    def names(self) -> list[str]:
+        """Of the targets, for messages."""
+        if isinstance(self.targets, ImageFiles):
+            return [str(name) for name in self.targets.names]
+        return [f"targets[{i}]" for i in range(len(self.targets))]
 
 
 def _images(given: Any, role: str, params: Any) -> Tensor | ImageFiles:
     if isinstance(given, list | tuple):
-        loader = params.ext.get("data_loader", {})
-        defaults = {"intensity_normalize": True, "squeeze_image": False, "normalize_spacing": True}
-        return ImageFiles(given, {key: loader.get(key, default) for key, default in defaults.items()})
+        return ImageFiles(given, params.ext.get("data_loader", {}))
     if given.dim() not in (4, 5) or given.shape[1] != 1 or not len(given):
         raise InputError(f"The {role} must be [n, 1, X, Y] or [n, 1, X, Y, Z], not of shape {tuple(given.shape)}.")
     images: Tensor = given.detach()[:, 0]
     return images
 
 
-def read_array(path: str, key: str, where: str) -> Any:
-    """A `.npy` file, or the entry `key` of a `.npz` file; `where` is the setting that names it."""
-    try:
-        with open(path, "rb") as file:
-            loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else loaded[key]
-    except (OSError, ValueError, EOFError, KeyError) as error:
-        raise InputError(f'Setting {where}: {path} must be a .npy file, or .npz with "{key}": {error}') from error
+def with_gaps(values: Any, name: str) -> Float[Tensor, "*grid"]:
+    """A checked image in float32, with NaN where it has no data."""
+    image = without_padding(as_tensor(values, name, gaps=True).float()[None])[0]
+    as_image(image if image.isnan().all() else filled(image), name)
+    return image
+
+
+def alike(images: Tensor) -> bool:
+    """Whether all are the same image."""
+    return all(torch.equal(image.nan_to_num(), images[0].nan_to_num()) for image in images[1:])
+
+
+def mean_of(stack: ImageStack, subjects: Sequence[int] | None = None) -> Float[Tensor, "*grid"]:
+    """Of the subjects who have data at each voxel; NaN where none has."""
+    total, counts = torch.zeros(2, *stack.like.shape, dtype=torch.float64, device=stack.like.device)
+    for batch in stack.batches(subjects):
+        images, known = stack.read(batch)
+        total += (images if known is None else images * known).sum(0)
+        counts += len(batch) if known is None else known.expand_as(images).sum(0)
+    return (total / counts).float()
 
 
 def rescaled(field: Tensor, shape: Sequence[int]) -> Tensor:
@@ -98,7 +124,7 @@ def rescaled(field: Tensor, shape: Sequence[int]) -> Tensor:
     if sizes == tuple(shape):
         return field
     matrices = [
-        separable.gaussian_blur(old, np.linspace(0, old - 1, new), 0.4 * old / new)
+        separable.gaussian_blur(old, np.linspace(0, old - 1, new), SCALE_BLUR * old / new)
         if new < old
         else separable.natural_spline(old, np.linspace(0, old - 1, new))
         for new, old in zip(shape, sizes, strict=True)

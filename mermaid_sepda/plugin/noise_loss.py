@@ -6,8 +6,11 @@ import torch
 from mermaid.registration_networks import RegistrationImageLoss
 from torch import Tensor
 
-from .inputs import Inputs
+from ..estimation.stack import ImageStack
+from ..geometry.gaps import filled
+from .inputs import Inputs, mean_of
 from .noise_net import NoiseNet
+from .objectives import Point
 
 
 class NoiseLoss(RegistrationImageLoss):
@@ -28,7 +31,8 @@ class NoiseLoss(RegistrationImageLoss):
         self, I0_source: Tensor, variables_from_forward_model: Any, variables_from_optimizer: Any = None
     ) -> Tensor:
         model: NoiseNet = variables_from_forward_model["model"]
-        return model.momentum_norm() * float(self.spacing_model.prod() * self.reg_factor)
+        norm: Tensor = (model.smoother.apply_smooth(model.m) * model.m).sum()
+        return norm * float(self.spacing_model.prod() * self.reg_factor)
 
     def get_energy(
         self,
@@ -39,14 +43,18 @@ class NoiseLoss(RegistrationImageLoss):
         variables_from_optimizer: Any = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         model: NoiseNet = variables_from_forward_model["model"]
-        objective = model.objective
-        # There is no objective when the loss is called by hand, outside mermaid's optimizers.
-        target = Inputs(I0_source, I1_target, self.spacing_sim).mean if objective is None else model.target
-        mean = model.mean_image(I1_warped)
-        if objective is not None and model.mask is not None:
-            mean = torch.lerp(target, mean, model.mask)
-        similarity = self.similarity(mean, target)
-        regularity = self.compute_regularization_energy(I0_source, variables_from_forward_model)
-        if objective is None:
+        regularity, mean = (
+            self.compute_regularization_energy(I0_source, variables_from_forward_model),
+            I1_warped.mean(0)[0],
+        )
+        if model.round is None:  # by hand, outside mermaid's optimizers
+            target = mean_of(ImageStack(Inputs.of(I0_source, I1_target, self.spacing_sim).targets, "targets", mean))
+            similarity = self.similarity(*(torch.where(target.isnan(), filled(target), x) for x in (mean, target)))
             return similarity + regularity, similarity, regularity
-        return objective(model.amplitudes, model.m, similarity, regularity), similarity, regularity
+        objective = model.round.objective
+        similarity = self.similarity(objective.compared(mean), objective.target)
+        return (
+            model.round.energy(Point(model.amplitudes, model.momentum), similarity, regularity),
+            similarity,
+            regularity,
+        )

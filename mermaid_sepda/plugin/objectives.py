@@ -1,67 +1,77 @@
-"""The energies that mermaid's optimizers minimise for the noise models.
+"""What mermaid's optimizers need of an energy: its value, and coordinates in which their steps make headway."""
 
-mermaid's default step sizes and tolerances suit energies and parameters of about unit size. So each objective scales
-its energy, and names the `unit` in which each amplitude is to be optimised, to bring the curvatures near one value.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.pixel_moments import pixel_derivatives
-from ..estimation.fit import FittedModel
-from ..geometry.grid import Grid
-from ..geometry.separable import partials
-from ..noise.base import Noise
-from .blur import blurs
+from .inputs import rescaled
+from .start import Start
 
-CURVATURE = 10.0
-"""Plain sgd, at mermaid's learning rate and momentum, converges briskly at this and is stable up to 135."""
-
-Similarity = Callable[[Tensor, Tensor], Tensor]
+Draw = Callable[[Tensor], Tensor]
+"""From sources `[n, channels, *grid]` to the model's images at its current parameters."""
 
 
-class MeanMismatch:
-    """The similarity of the mean image to the target, plus the momentum's norm unless that is frozen."""
+class Point(NamedTuple):
+    """The amplitudes and the momentum, in the core's units."""
 
-    def __init__(self, similarity: Similarity, target: Tensor, noise: Noise, grid: Grid, frozen: bool) -> None:
-        amplitudes = torch.as_tensor(noise.amplitudes).to(target).abs()
-        typical = amplitudes.square().mean().sqrt().clamp_min(0.3 * min(grid.step))
-        rows = blurs(target, noise, grid) * typical**2
-        # The measure's curvature for a unit change of the image, found along the direction that matters.
-        blur = rows.sum(0).view_as(target)
-        probe = blur * (0.1 * (target - target.mean()).norm() / blur.norm())
-        rise = similarity(target + probe, target) + similarity(target - probe, target) - 2 * similarity(target, target)
-        stiffness = (rise.abs() / probe.square().sum()).to(target)
-        if frozen:
-            self.gain = CURVATURE / (4 * stiffness * rows.square().sum(1).mean())
-        else:  # the stiffest change of momentum is a uniform one, which shifts the image
-            shift = max(slope.square().mean().item() for slope in partials(pixel_derivatives(grid, target), target))
-            self.gain = 2 * CURVATURE * grid.scale**2 / (stiffness * shift)
-        curvatures = 4 * self.gain * stiffness * rows.square().sum(1)
-        floored = curvatures.clamp_min(0.1 * curvatures.mean()).view_as(amplitudes)
-        self.unit, self.frozen = typical * (CURVATURE / floored).sqrt(), frozen
-
-    def __call__(self, amplitudes: Tensor, momentum: Tensor, similarity: Tensor, regularity: Tensor) -> Tensor:
-        return self.gain * (similarity if self.frozen else similarity + regularity)
+    amplitudes: Tensor
+    momentum: Float[Tensor, "d *grid"]
 
 
-class CohortLikelihood:
-    """The negative log likelihood of the amplitudes for each subject, less its least value.
+@dataclass(frozen=True)
+class Coordinates:
+    """For one part of a `Point`. They are zero where a round starts, and the energy's Hessian in them is about 1.
 
-    The core fits the drift to the subjects' mean deformation before the amplitudes. Here that fit enters as the
-    squared distance of the momentum from the fitted one, `drift`.
+    That part has converged once a Newton step would gain less than `tolerance`.
     """
 
-    def __init__(self, fit: FittedModel, drift: Tensor | None, like: Tensor) -> None:
-        assert fit.negative_log_likelihood is not None
-        self.likelihood, self.count, self.drift = fit.negative_log_likelihood, fit.count, drift
-        amplitudes = torch.as_tensor(fit.noise.amplitudes).to(like)
-        self.constrained = torch.as_tensor(fit.constrained).to(like)
-        typical = amplitudes.square().mean().sqrt().clamp_min(0.1 * min(fit.grid.step))
-        self.unit = amplitudes.clamp_min(typical / 2) * self.constrained
+    shape: tuple[int, ...]
+    value: Callable[[Tensor], Tensor]
+    tolerance: float
 
-    def __call__(self, amplitudes: Tensor, momentum: Tensor, similarity: Tensor, regularity: Tensor) -> Tensor:
-        energy = 2 * self.likelihood(amplitudes) / self.count
-        return energy if self.drift is None else energy + CURVATURE / 2 * (momentum - self.drift).square().sum()
+
+@dataclass(frozen=True)
+class Round:
+    """One fixed `energy` of a point, mermaid's similarity and its norm of the momentum. Rounds lead up to the `last`.
+
+    Without coordinates for it, the momentum stays as it is.
+    """
+
+    objective: "Objective"
+    energy: Callable[[Point, Tensor, Tensor], Tensor]
+    amplitudes: Coordinates
+    momentum: Coordinates | None
+    last: bool = True
+
+
+class Objective(ABC):
+    """On one of mermaid's scales, whose `template` stands in for the source: smoothed as `target` is, or estimated."""
+
+    def __init__(self, start: Start, shape: tuple[int, ...]) -> None:
+        self.start, self.target = start, rescaled(start.target, shape)
+        self.template = None if start.inputs.paired else rescaled(start.template, shape)
+        self.mask = None if start.mask is None else rescaled(start.mask, shape).clamp(0, 1)
+
+    @abstractmethod
+    def round(self, index: int, point: Point) -> Round:
+        """That which follows `index` others, and starts at `point`."""
+
+    @abstractmethod
+    def images(self, draw: Draw, sources: Tensor) -> Tensor:
+        """What the network gives during a run."""
+
+    def compared(self, mean: Tensor) -> Tensor:
+        """The model's mean image as the similarity measure is to see it: equal to the target where that is unknown."""
+        return mean if self.mask is None else self.target.lerp(mean, self.mask)
+
+    def too_far(self, point: Point, known: Point) -> bool:
+        """Whether a line search should shorten its step from a `known` point without solving for this one."""
+        return False
+
+    def arrive(self, point: Point, final: bool) -> bool:
+        """Told of each point that a run moves to. True if `images` will change though the parameters do not."""
+        return False

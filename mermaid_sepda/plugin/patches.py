@@ -2,7 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
+
+FULL_SIZE: ContextVar[tuple[Any, Any] | None] = ContextVar("full_size", default=None)
+"""The shape and spacing of the images, while a multi-scale optimizer makes models for its scales."""
 
 
 def wraps(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
