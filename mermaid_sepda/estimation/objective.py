@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..dynamics.flow import Model
 from ..dynamics.inputs import drift_of
+from ..dynamics.shooting import Geodesic
 from ..geometry.basis import Basis
 from ..geometry.grid import Grid
 from ..geometry.pyramid import Level
@@ -36,11 +37,13 @@ COARSEST = 22
 """Cells along the longest side. Starting from 16 gained nothing on three real images under the paper's drift."""
 LEVEL_RATIO = 2**0.5
 """From each level to the next. With whole octaves, first-order optimizers arrive too far from each minimum."""
+STIFFEST, POWER_STEPS = 5.0, 4
+"""The largest curvature under a drift of a few voxels, and the steps of power iteration that find it well enough."""
 
 
 @dataclass(frozen=True)
 class LayoutObjective:
-    """The negative log likelihood of the amplitudes, less its least value. The nuisance terms stay as fitted."""
+    """The negative log likelihood of the amplitudes, less that of the fit. The nuisance terms stay as fitted."""
 
     fitted: MixedModel
     best: Parameters
@@ -122,9 +125,24 @@ class TemplateMatch(DriftObjective):
         return ((at.value[0] - self.least).to(slope) + slope) / self.degrees
 
     def root(self, momentum: Momentum) -> Root:
-        factor = Preconditioner(self.problem(self._unknowns(momentum)), self.sd).whitened
-        gain = self.sd * self.degrees**0.5
-        return (1, len(gain)), lambda white: self._shooting.momentum(factor.draws(white) * gain, self.grid.shape)
+        """That of the `Preconditioner`, which holds at half time and is carried back along the geodesic.
+
+        It misjudges a strong drift, so it is shortened until no direction is stiffer than `STIFFEST`.
+        """
+        shooting, unknowns = self._shooting, self._unknowns(momentum)
+        precondition = Preconditioner(state := self.problem(unknowns), self.sd)
+        direction, stiffness = precondition(state.gradient), 1.0
+        for _ in range(POWER_STEPS):
+            direction = precondition(state.curvature(direction / direction.norm().clamp_min(1e-30)))
+            stiffness = float(direction.norm())
+        factor, gain = precondition.whitened, self.sd * (self.degrees / max(1, stiffness / STIFFEST)) ** 0.5
+        back = Geodesic(shooting.band, shooting.steps, shooting.geodesic(unknowns).halfway / -2, mapped=False)
+
+        def change(white: Tensor) -> Momentum:
+            initial = _Tangent.apply(shooting.momentum(factor.draws(white) * gain), back)
+            return shooting.momentum(self._unknowns(initial), self.grid.shape)
+
+        return (1, len(gain)), change
 
     @property
     def resolutions(self) -> list[float]:
@@ -148,6 +166,17 @@ class TemplateMatch(DriftObjective):
 
     def _unknowns(self, momentum: Momentum) -> Tensor:
         return self._shooting.synthesis.coefficients(momentum.to(self.sd)).reshape(1, -1)
+
+
+class _Tangent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, change: Tensor, geodesic: Geodesic) -> Tensor:
+        ctx.geodesic = geodesic
+        return geodesic.tangent(change.detach())
+
+    @staticmethod
+    def backward(ctx: Any, forces: Tensor) -> tuple[Tensor, None]:
+        return ctx.geodesic.adjoint(forces.detach()), None
 
 
 @dataclass(frozen=True)

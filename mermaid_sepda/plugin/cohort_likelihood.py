@@ -1,4 +1,4 @@
-"""The energy of the method "likelihood": the two objectives that `estimate` minimises, each less its least value.
+"""The energy of the method "likelihood": the two objectives that `estimate` minimises, each less its value at the fit.
 
     E(a, m) = 2 / n * (negative log likelihood of the n subjects' deformations, given amplitudes a) + drift objective(m)
 

@@ -17,7 +17,11 @@ from ..errors import ConvergenceError
 from .objectives import Coordinates, Objective, Point
 
 CURVATURE = 10.0
-"""For optimizers with fixed steps. mermaid's default sgd converges briskly at this, and is stable up to 135."""
+"""For optimizers without a line search. At mermaid's rate of 0.01, Adam then moves an amplitude by 1% a step, and sgd
+takes a tenth of a Newton step."""
+SGD_STEP = 0.1
+"""The curvature is lowered, down to 1, to keep sgd's steps to this share of a Newton step. With mermaid's momentum they
+are stable up to 1.35, and single directions are five times as stiff as the rest."""
 ROUND_ITERATIONS, ROUND_LEFT = 20, 0.05
 """A round that is not the last only brings the next within reach. It ends after so many iterations, or once this share
 is left of what it had to gain."""
@@ -38,7 +42,7 @@ class Leg:
         groups = [x | {"params": [own[id(p)] for p in x["params"] if id(p) in own]} for x in pattern.param_groups]
         self.optimizer = type(pattern)(groups, **(optimizer.optimizer_params if optimizer.optimizer else {}))
         self.searches = pattern.defaults.get("line_search_fn") is not None
-        self.gain = 1.0 if self.searches else CURVATURE**0.5
+        self.gain = _curvature(pattern) ** 0.5
         self.iterations, self.first_gain = 0, math.nan
 
     def point(self) -> Point:
@@ -52,6 +56,13 @@ class Leg:
     def move_to(self, position: list[Tensor]) -> None:
         for z, value in zip(self.z.values(), position, strict=True):
             z.copy_(value)
+
+
+def _curvature(optimizer: torch.optim.Optimizer) -> float:
+    if isinstance(optimizer, torch.optim.SGD):
+        rate = max(group["lr"] for group in optimizer.param_groups)
+        return CURVATURE if rate * CURVATURE <= SGD_STEP else max(1.0, SGD_STEP / rate)
+    return 1.0 if "line_search_fn" in optimizer.defaults else CURVATURE
 
 
 class Closure:
@@ -136,14 +147,14 @@ class Descent:
         def has_ended() -> bool:
             if leg.round.last:
                 return self.eager and closure.converged
-            return leg.iterations >= ROUND_ITERATIONS or closure.gains["m"] < ROUND_LEFT * leg.first_gain
+            enough = max(ROUND_LEFT * leg.first_gain, leg.coordinates["m"].tolerance)
+            return leg.iterations >= ROUND_ITERATIONS or closure.gains["m"] < enough
 
         def after_step(*args: Any, force_visualization: bool = False) -> tuple[bool, bool]:
             leg.iterations += not force_visualization
             with overridden(optimizer, iter_count=done + leg.iterations - before - 1):
                 reached, shown = analysis(*args, force_visualization=force_visualization)
-            self.objective.arrive(optimizer.model.point, final=False)
-            return reached or has_ended(), shown
+            return (reached and leg.round.last) or has_ended(), shown
 
         if optimizer._use_external_scheduler:
             for own, pattern in zip(leg.optimizer.param_groups, optimizer.optimizer_instance.param_groups, strict=True):

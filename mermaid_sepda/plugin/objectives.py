@@ -73,5 +73,5 @@ class Objective(ABC):
         return False
 
     def arrive(self, point: Point, final: bool) -> bool:
-        """Told of each point that a run moves to. True if `images` will change though the parameters do not."""
+        """Told of the point on which each round ends. True if `images` will change though the parameters do not."""
         return False

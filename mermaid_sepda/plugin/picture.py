@@ -17,8 +17,8 @@ from .inputs import with_gaps
 from .objectives import Point
 from .start import Start
 
-VISIBLE_CHANGE, NEGLIGIBLE_CHANGE = 0.1, 5e-3
-"""By these shares the parameters may differ from those of the image shown: during a run, and at its end."""
+NEGLIGIBLE_CHANGE = 5e-3
+"""By this share the parameters may differ from those of the image. Its blur then errs by 1%, as its quadrature does."""
 MOST_SOLVED = 32
 """Vector fields whose responses are solved for: about as many Wiener processes as the paper's layouts have."""
 
@@ -43,8 +43,7 @@ class Picture:
         return self._kept[1]
 
     def is_stale(self, point: Point, final: bool) -> bool:
-        share = NEGLIGIBLE_CHANGE if final else VISIBLE_CHANGE
-        moved = any((new - old).norm() > share * new.norm() for new, old in zip(point, self.point, strict=True))
+        moved = any((a - b).norm() > NEGLIGIBLE_CHANGE * a.norm() for a, b in zip(point, self.point, strict=True))
         return moved or (final and not self.exact)
 
     @cached_property
