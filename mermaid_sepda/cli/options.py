@@ -76,8 +76,8 @@ class SettingsFile:
     def files(self, noise: Path | None = None, momentum: Path | None = None) -> list[Path | None]:
         """This file, and those that `self.noise` and `self.momentum` read."""
         named = self.sections().momentum.file
-        noise = noise / RECORD if noise and noise.is_dir() else noise
-        return [self.path, noise, momentum or (Path(named) if named else None)]
+        noises = [x / RECORD if x.is_dir() else x for x in ([noise] if noise else self.sections().noise.paths)]
+        return [self.path, *noises, momentum or (Path(named) if named else None)]
 
     def seed(self, given: int | None) -> int:
         return self.sections().sampling.seed if given is None else given
@@ -100,7 +100,7 @@ class SettingsFile:
         if file is not None and not settings.model.get("noise"):
             raise InputError(f"--noise {file} holds no noise: it has no {ROOT}.noise.")
         with settings.blamed():
-            return None if section.automatic else section.build(geometry.grid)
+            return None if section.automatic else section.build(geometry.grid, lambda x: load_noise(x, geometry))
 
     def momentum(self, file: Path | None, geometry: Geometry) -> Any:
         """The momentum in `file`, or else the one that these settings name. None if there is neither."""
