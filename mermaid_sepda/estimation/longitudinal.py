@@ -44,9 +44,9 @@ def common_drift(groups: Sequence[Observations], prior: LowRankPrior, mean_time:
         covariance = ((projection * prior.variances) @ projection.T + through @ through.T) * (group.time / mean_time)
         factor = torch.linalg.cholesky(covariance + torch.diag(torch.ones_like(group.eigenvalues)))
         white = torch.linalg.solve_triangular(
-            factor, torch.cat([projection * group.time, group.values.T], 1), upper=False
+            factor, torch.cat([projection * group.time, group.values.sum(0)[:, None]], 1), upper=False
         )
-        normal = torch.addmm(normal, white[:, :-1].T, white[:, :-1])
+        normal = torch.addmm(normal, white[:, :-1].T, white[:, :-1], alpha=len(group.subjects))
         right += white[:, -1] @ white[:, :-1]
     drift: Tensor = torch.linalg.solve(normal, right)
     return drift

@@ -43,7 +43,7 @@ class BlockCholesky:
         return self._back(torch.linalg.solve_triangular(self.factor, self._columns(rows), upper=False))
 
     def _columns(self, rows: Tensor) -> Tensor:
-        return rows.reshape(len(self.factor), -1, rows.shape[1]).mT
+        return rows.reshape(len(self.factor), len(rows) // len(self.factor), rows.shape[1]).mT
 
     def _back(self, columns: Tensor) -> Tensor:
         solved: Tensor = torch.linalg.solve_triangular(self.factor.mT, columns, upper=True)
