@@ -92,6 +92,8 @@ def run(
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
     notes = ({str(template): reference.notes} if reference else {}) | cohort.notes
     inside, layout = mask_on(mask, geometry, np.ones(geometry.shape, bool), notes), chosen.noise(noise, geometry)
+    if noise is None and wanted.noise.learned and wanted.estimation.method in (None, "likelihood"):
+        layout = None
     drift = chosen.momentum(momentum, geometry)
     if drift is None and wanted.momentum.freeze:
         drift = np.zeros((grid.dim, *grid.shape), np.float32)
