@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import cache
 
+import nrrd
 import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
@@ -62,9 +63,13 @@ def case(shape=FLAT):
     momentum[0] = 0.1 * np.exp(-(offsets**2).sum(-1).T / 0.05)
     noise = sepda.GaussianNoise(np.outer([0.3, 0.68], grid.extent), 0.2, np.array([0.5, 0.8]) * grid.step[0])
     count = 200 if dim == 2 else 40
-    drift = torch.from_numpy(momentum)
-    images = particle_sampler.sample(template, drift, fields(noise, grid), grid.step, count, 0, steps=6, batch=20)[0]
-    return Case(grid, template, momentum, noise, images)
+    return Case(grid, template, momentum, noise, drawn(template, noise, momentum, count))
+
+
+def drawn(template, noise, momentum, count):
+    """Images from the independent sampler."""
+    grid, drift = Grid(template.shape), torch.from_numpy(momentum)
+    return particle_sampler.sample(template, drift, fields(noise, grid), grid.step, count, 0, steps=6, batch=20)[0]
 
 
 def settings(model, optimizer=None, **sections):
@@ -94,3 +99,20 @@ def network(params, shape, spacing):
 
     size, name = np.array([1, 1, *shape]), params.ext["model"]["registration_model"]["type"]
     return ModelFactory(size, spacing, size, spacing).create_registration_model(name, params["model"])
+
+
+def mean_image(model, c, noise, **sections):
+    """`[1, *grid]`, which `noise` explains exactly. The published equations are judged on their own scheme."""
+    if model != "sepda_moment_image":
+        return sepda.moments(c.template, noise, c.momentum).mean[None]
+    described = NoiseSettings.describing(noise).model_dump(exclude_none=True)
+    net = network(settings(model, noise=described, **sections), c.grid.shape, c.spacing)[0]
+    net.set_registration_parameters({"m": torch.from_numpy(c.momentum)}, net.sz, net.spacing)
+    return net(torch.from_numpy(c.template)[None, None])[0].detach().numpy()
+
+
+def saved(folder, images):
+    names = [str(folder / f"{i}.nrrd") for i in range(len(images))]
+    for name, image in zip(names, images, strict=True):
+        nrrd.write(name, image, index_order="C")
+    return names

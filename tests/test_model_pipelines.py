@@ -5,25 +5,17 @@ import re
 from pathlib import Path
 
 import matplotlib
-import nrrd
 import numpy as np
 import pytest
 import torch
 
 import mermaid_sepda as sepda
 from benchmarks.cases import relative_error
-from tests.mermaid_cases import case, network, register, settings
+from tests.mermaid_cases import case, network, register, saved, settings
 
 
 def tensors(c, targets):
     return torch.from_numpy(c.template)[None, None], torch.from_numpy(targets)[:, None]
-
-
-def saved(folder, images):
-    names = [str(folder / f"{i}.nrrd") for i in range(len(images))]
-    for name, image in zip(names, images, strict=True):
-        nrrd.write(name, image, index_order="C")
-    return names
 
 
 def sd_correlation(pair, c):

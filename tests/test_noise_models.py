@@ -5,17 +5,10 @@ import pytest
 import torch
 
 import mermaid_sepda as sepda
-from tests.mermaid_cases import FLAT, SOLID, case, network, register, settings
+from tests.mermaid_cases import FLAT, SOLID, case, mean_image, network, register, settings
 
 MODELS = ("sepda_moment", "sepda_moment_image", "sepda_stochastic")
 OPTIMIZERS = ("lbfgs_ls", "adam", "sgd")
-
-
-def target_for(model, c):
-    """A mean image that the true amplitudes explain. The published equations are judged on their own scheme."""
-    if model != "sepda_moment_image":
-        return sepda.moments(c.template, c.noise, c.momentum).mean[None]
-    return at_truth(model, c)(torch.from_numpy(c.template)[None, None])[0].detach().numpy()
 
 
 def at_truth(model, c, strength=1, **sections):
@@ -93,7 +86,7 @@ def test_the_image_is_that_of_the_final_amplitudes():
 def test_one_mean_image_gives_the_amplitudes(model, optimizer, multi_scale):
     c = case()
     params = c.settings(model, sampling={"count": 8}, forward_model={"number_of_time_steps": 6})
-    pair = c.run(params, target_for(model, c), optimizer_name=optimizer, use_multi_scale=multi_scale)
+    pair = c.run(params, mean_image(model, c, c.noise), optimizer_name=optimizer, use_multi_scale=multi_scale)
     assert c.error(pair) < 0.01
 
 
@@ -101,7 +94,7 @@ def test_one_mean_image_gives_the_amplitudes(model, optimizer, multi_scale):
 def test_the_momentum_is_fitted_too_unless_frozen(model):
     c = case()
     params = c.settings(model, frozen=False, sampling={"count": 8}, forward_model={"number_of_time_steps": 6})
-    pair = c.run(params, target_for(model, c), known=False)
+    pair = c.run(params, mean_image(model, c, c.noise), known=False)
     smooth, true = pair.get_opt().get_optimizer().model.smoother.smooth, torch.from_numpy(c.momentum)[None]
     assert c.error(pair) < 0.05
     assert smooth(pair.get_model_parameters()["m"].detach() - true).norm() < 0.1 * smooth(true).norm()
@@ -113,7 +106,7 @@ def test_volumes(model):
     params = c.settings(model, sampling={"count": 2}, forward_model={"number_of_time_steps": 4})
     params.ext["optimizer"] = {"multi_scale": {"scale_factors": [1.0, 0.5], "scale_iterations": [3, 3]}}
     is_cohort = model == "sepda_moment"
-    pair = c.run(params, None if is_cohort else target_for(model, c), use_multi_scale=True)
+    pair = c.run(params, None if is_cohort else mean_image(model, c, c.noise), use_multi_scale=True)
     assert c.error(pair) < (0.12 if is_cohort else 0.02)
 
 
@@ -130,7 +123,7 @@ def test_the_named_similarity_measure_is_the_one_matched(measure):
     from mermaid.similarity_measure_factory import SimilarityMeasureFactory
 
     c = case()
-    target = target_for("sepda_moment", c) * 1.2 + 0.1
+    target = mean_image("sepda_moment", c, c.noise) * 1.2 + 0.1
     params = c.settings("sepda_moment", similarity_measure={"type": measure})
 
     pair = c.run(params, target)
@@ -142,7 +135,7 @@ def test_the_named_similarity_measure_is_the_one_matched(measure):
 
 def test_a_local_correlation_is_not_lost_in_rounding():
     c = case()
-    target = target_for("sepda_moment", c) * 1.2 + 0.1
+    target = mean_image("sepda_moment", c, c.noise) * 1.2 + 0.1
     for gain in np.float32(1 + 2e-7 * np.arange(1, 8)):
         assert c.error(c.run(c.settings("sepda_moment", similarity_measure={"type": "lncc"}), gain * target)) < 0.003
 

@@ -4,6 +4,7 @@ The drift is fitted to the cohort's mean, and the amplitudes to its scatter with
 scatter has no say in the drift: minimising the sum jointly raised the drift's error by half on the paper's case.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,10 +34,10 @@ Momentum = Float[Tensor, "d *grid"]
 Root = tuple[tuple[int, ...], Callable[[Tensor], Momentum]]
 """The shape of coordinates in which the Hessian is near the identity, and the change of momentum for them."""
 
-COARSEST = 22
-"""Cells along the longest side. Starting from 16 gained nothing on three real images under the paper's drift."""
-LEVEL_RATIO = 2**0.5
-"""From each level to the next. With whole octaves, first-order optimizers arrive too far from each minimum."""
+COARSEST = 32
+"""Cells along the longest side, as in `register`."""
+FALLING = 0.75
+"""A residual variance that falls to this share may fall further. At a half, some drifts of five voxels were lost."""
 STIFFEST, POWER_STEPS = 5.0, 4
 """The largest curvature under a drift of a few voxels, and the steps of power iteration that find it well enough."""
 
@@ -87,14 +88,9 @@ class DriftObjective(ABC):
     def root(self, momentum: Momentum) -> Root:
         """Of the inverse Hessian there."""
 
-    @property
-    def resolutions(self) -> list[float]:
-        """Of the pyramid levels that lead from afar to its minimum, coarse to fine."""
-        return []
-
-    def blurred(self, resolution: float, momentum: Momentum) -> Self:
-        """On one of those levels, with the noise that the residual at `momentum` suggests."""
-        return self
+    @abstractmethod
+    def approach(self, momentum: Momentum, earlier: Self | None) -> Self | None:
+        """What to minimise next, on the way from afar, if the `earlier` one has led to `momentum`. None once near."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +108,7 @@ class TemplateMatch(DriftObjective):
     images: tuple[Tensor, Tensor, Tensor | None]
     """The template, the cohort's own, and where that is known."""
     chance: float = 0.5
+    resolution: float = math.inf
 
     @classmethod
     def of(cls, match: Registration, known: Tensor | None) -> Self:
@@ -144,12 +141,15 @@ class TemplateMatch(DriftObjective):
 
         return (1, len(gain)), change
 
-    @property
-    def resolutions(self) -> list[float]:
-        voxels = max(self.grid.period) / min(self.grid.step)
-        return [x for k in range(20) if (x := COARSEST * LEVEL_RATIO**k) * LEVEL_RATIO < voxels]
+    def approach(self, momentum: Momentum, earlier: Self | None) -> Self | None:
+        """Coarse to fine, with the noise that the residual suggests. A level is repeated while that keeps falling."""
+        again = self._on_level(COARSEST if earlier is None else earlier.resolution, momentum)
+        if earlier is None or again.problem.likelihood.noise[0] < FALLING * earlier.problem.likelihood.noise[0]:
+            return again
+        is_finest = again.problem.images.level.shape == self.grid.shape
+        return None if is_finest else self._on_level(2 * again.resolution, momentum)
 
-    def blurred(self, resolution: float, momentum: Momentum) -> Self:
+    def _on_level(self, resolution: float, momentum: Momentum) -> Self:
         level, known = Level.tiling(self.grid, resolution), self.images[2]
         source, target = (((x - x.mean()) / x.std())[None] for x in self.images[:2] if x is not None)
         images = Images.at(level, source, target, None if known is None else known[None].to(source))
@@ -157,7 +157,7 @@ class TemplateMatch(DriftObjective):
         problem = replace(
             problem, likelihood=problem.likelihood.fitted(problem.compare(self._unknowns(momentum))[1], 0)
         )
-        return replace(self, problem=problem, least=0.0)
+        return replace(self, problem=problem, least=0.0, resolution=resolution)
 
     @property
     def _shooting(self) -> Shooting:
@@ -195,6 +195,10 @@ class MeanChange(DriftObjective):
     def root(self, momentum: Momentum) -> Root:
         band, gain = self.problem.band, self.variance**0.5 / self.time
         return (band.grid.dim, *band.nodes), lambda white: band.prolong(self.problem.root(white * gain))
+
+    def approach(self, momentum: Momentum, earlier: Self | None) -> Self | None:
+        """A misfit of displacements has no wrong minima, so one round comes near."""
+        return self if earlier is None else None
 
     def _misfit(self, momentum: Momentum) -> Tensor:
         return self.problem(self.problem.band.restrict(momentum * self.time))

@@ -6,6 +6,7 @@ The drift carries the noise fields, so the first term is linearised anew at the 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,24 +32,21 @@ class CohortLikelihood(Objective):
         self.fit, self.picture = start.fit, Picture(start, point)
         self.drift = None if frozen else self.fit.drift_objective
         self.fitted_momentum = torch.as_tensor(self.fit.momentum).to(point.momentum)
-        self.resolutions: list[float | None] = [None]
-        if self.drift is not None and not self._is_fitted(point.momentum):
-            self.resolutions = [
-                *self.drift.resolutions,
-                None,
-                None,
-            ]  # twice, since the first still carries the fields far
 
-    def round(self, index: int, point: Point) -> Round:
-        likelihood, drift, count = self._likelihood(point.momentum), self.drift, self.fit.count
-        if drift is not None and (resolution := self.resolutions[index]) is not None:
-            drift = drift.blurred(resolution, point.momentum)
+    def first_round(self, point: Point) -> Round:
+        return self._round(point, None)
+
+    def _round(self, point: Point, earlier: DriftObjective | None) -> Round:
+        is_far = self.drift is not None and not self._is_fitted(point.momentum)
+        easier = self.drift.approach(point.momentum, earlier) if self.drift and is_far else None
+        likelihood, drift, count = self._likelihood(point.momentum), easier or self.drift, self.fit.count
 
         def energy(at: Point, similarity: Tensor, regularity: Tensor) -> Tensor:
             return 2 * likelihood(at.amplitudes) / count + (0 if drift is None else drift(at.momentum))
 
         momentum = None if drift is None else _of_momentum(drift, point.momentum)
-        return Round(self, energy, self._of_amplitudes(point.amplitudes), momentum, index == len(self.resolutions) - 1)
+        following = None if easier is None else partial(self._round, earlier=easier)
+        return Round(self, energy, self._of_amplitudes(point.amplitudes), momentum, following)
 
     def images(self, draw: Draw, sources: Tensor) -> Tensor:
         return self.picture(sources if self.template is None else self.template).expand_as(sources)

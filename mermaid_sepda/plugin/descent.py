@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ConvergenceError
-from .objectives import Coordinates, Objective, Point
+from .objectives import Coordinates, Objective, Point, Round
 
 CURVATURE = 10.0
 """For optimizers without a line search. At mermaid's rate of 0.01, Adam then moves an amplitude by 1% a step, and sgd
@@ -25,19 +25,25 @@ are stable up to 1.35, and single directions are five times as stiff as the rest
 ROUND_ITERATIONS, ROUND_LEFT = 20, 0.05
 """A round that is not the last only brings the next within reach. It ends after so many iterations, or once this share
 is left of what it had to gain."""
+UNSTABLE = 2.0
+"""Under sgd it also ends if the energy rises and that gain grows so much: the curvature has outgrown its steps."""
 
 
 class Leg:
     """A round under way: each free parameter's coordinates `z`, and an optimizer like mermaid's that moves them."""
 
-    def __init__(self, optimizer: Any, objective: Objective, index: int, origin: Point) -> None:
-        self.index, self.origin, self.round = index, origin, objective.round(index, origin)
+    def __init__(self, optimizer: Any, begin: Callable[[Point], Round]) -> None:
+        self.origin: Point = optimizer.model.point
+        self.round = begin(self.origin)
+        self.is_last = self.round.next is None
         net, pattern = optimizer.model, optimizer.optimizer_instance
         parts = {"noise": self.round.amplitudes, "m": self.round.momentum}
         self.coordinates: dict[str, Coordinates] = {
             k: x for k, x in parts.items() if x and getattr(net, k).requires_grad
         }
-        self.z = {name: origin.momentum.new_zeros(x.shape, requires_grad=True) for name, x in self.coordinates.items()}
+        self.z = {
+            name: self.origin.momentum.new_zeros(x.shape, requires_grad=True) for name, x in self.coordinates.items()
+        }
         own = {id(getattr(net, name)): z for name, z in self.z.items()}
         groups = [x | {"params": [own[id(p)] for p in x["params"] if id(p) in own]} for x in pattern.param_groups]
         self.optimizer = type(pattern)(groups, **(optimizer.optimizer_params if optimizer.optimizer else {}))
@@ -98,6 +104,10 @@ class Closure:
         return energy
 
     @property
+    def is_uphill(self) -> bool:
+        return self.best is not None and self.last is not self.best[1]
+
+    @property
     def converged(self) -> bool:
         return all(gain < self.leg.coordinates[name].tolerance for name, gain in self.gains.items())
 
@@ -118,8 +128,9 @@ class Closure:
         if not math.isfinite(energy.item() + sum(self.gains.values())):
             raise diverged
         shared = net.get_shared_registration_parameters()
-        for kind, limit in self.limits.items():
-            torch.nn.utils.clip_grad_norm_([z for k, z in leg.z.items() if (k in shared) == (kind == "shared")], limit)
+        for name, z in leg.z.items():  # each by itself, or steep amplitudes would halt the momentum
+            if limit := self.limits.get("shared" if name in shared else "individual"):
+                torch.nn.utils.clip_grad_norm_(z, limit)
         return energy
 
 
@@ -127,7 +138,7 @@ class Descent:
     """It goes on where it stopped, as batches need. With `eager`, it stops as soon as it has converged."""
 
     def __init__(self, optimizer: Any, objective: Objective, eager: bool) -> None:
-        self.objective, self.eager, self.leg = objective, eager, Leg(optimizer, objective, 0, optimizer.model.point)
+        self.objective, self.eager, self.leg = objective, eager, Leg(optimizer, objective.first_round)
 
     def run(self, optimizer: Any, loop: Callable[[], object]) -> None:
         """Takes up to the optimizer's number of iterations in all, by calls of mermaid's `loop`."""
@@ -135,9 +146,9 @@ class Descent:
         while True:
             taken, ended = self._advance(optimizer, loop, done)
             done += taken
-            if self.leg.round.last or not ended:
+            if self.leg.round.next is None or not ended:
                 return
-            self.leg = Leg(optimizer, self.objective, self.leg.index + 1, optimizer.model.point)
+            self.leg = Leg(optimizer, self.leg.round.next)
 
     def _advance(self, optimizer: Any, loop: Callable[[], object], done: int) -> tuple[int, bool]:
         """The iterations taken in the current round, after `done` in others, and whether it has ended."""
@@ -145,16 +156,18 @@ class Descent:
         before, allowed = leg.iterations, optimizer.nrOfIterations - done
 
         def has_ended() -> bool:
-            if leg.round.last:
+            if leg.is_last:
                 return self.eager and closure.converged
             enough = max(ROUND_LEFT * leg.first_gain, leg.coordinates["m"].tolerance)
-            return leg.iterations >= ROUND_ITERATIONS or closure.gains["m"] < enough
+            is_unstable = closure.gains["m"] > UNSTABLE * leg.first_gain and closure.is_uphill
+            is_unstable &= isinstance(leg.optimizer, torch.optim.SGD)
+            return leg.iterations >= ROUND_ITERATIONS or closure.gains["m"] < enough or is_unstable
 
         def after_step(*args: Any, force_visualization: bool = False) -> tuple[bool, bool]:
             leg.iterations += not force_visualization
             with overridden(optimizer, iter_count=done + leg.iterations - before - 1):
                 reached, shown = analysis(*args, force_visualization=force_visualization)
-            return (reached and leg.round.last) or has_ended(), shown
+            return (reached and leg.is_last) or has_ended(), shown
 
         if optimizer._use_external_scheduler:
             for own, pattern in zip(leg.optimizer.param_groups, optimizer.optimizer_instance.param_groups, strict=True):
@@ -174,8 +187,8 @@ class Descent:
                 loop()
             taken = leg.iterations - before
             ended = taken < allowed or has_ended()
-            self._settle(closure, final=leg.round.last or not ended)
-        if allowed and not done + taken and leg.round.last:
+            self._settle(closure, final=leg.is_last or not ended)
+        if allowed and not done + taken and leg.is_last:
             report(optimizer)
         return taken, ended
 

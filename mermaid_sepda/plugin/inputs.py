@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ SCALE_BLUR = 0.4
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """The files of batch mode, read one at a time as the settings of mermaid's data `loader` say."""
+    """The files of batch mode, read one at a time, and normalised if the settings of mermaid's data `loader` say so."""
 
     names: Sequence[str]
     loader: dict[str, Any]
@@ -35,14 +36,16 @@ class ImageFiles:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: int) -> Tensor:
-        """With NaN for no data, which is found first: mermaid's normalisation would spread it or hide it."""
+        """With NaN for no data. mermaid's reader would turn that into 0, and its normalisation would hide padding."""
         from mermaid.data_wrapper import AdaptVal
-        from mermaid.fileio import ImageIO
         from mermaid.image_manipulations import IntensityNormalizeImage
 
-        name, squeeze = self.names[index], self.loader.get("squeeze_image", False)
-        array = ImageIO().read_batch_to_nc_format([name], squeeze_image=squeeze, silent_mode=True)[0]
-        image = with_gaps(array[0, 0], name)
+        from .image_io.gaps import read_with_gaps, with_nan
+
+        first, *others = read_with_gaps(Path(name := self.names[index]))
+        if others:
+            raise InputError(f"{name} holds several images, where one is needed.")
+        image = with_gaps(with_nan(first), str(name))
         if self.loader.get("intensity_normalize", True):
             known = ~image.isnan()
             image[known] = torch.from_numpy(

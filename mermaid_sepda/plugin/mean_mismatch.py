@@ -59,7 +59,7 @@ class MeanMismatch(Objective):
         floored = curvatures.clamp_min(LEAST_CURVATURE * curvatures.mean()).view_as(point.amplitudes)
         self.unit = typical / self.peaks * (self.gain * floored).rsqrt()
 
-    def round(self, index: int, point: Point) -> Round:
+    def first_round(self, point: Point) -> Round:
         (amplitudes, momentum), ceiling = point, self.start.ceiling
         return Round(
             self,

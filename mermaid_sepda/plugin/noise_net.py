@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -171,11 +170,8 @@ class NoiseNet(RegistrationNet):
         return variance.sqrt().expand(self.nrOfImages, *self.grid.shape), "noise sd"
 
     def write_parameters_to_settings(self) -> None:
-        noise, estimation = self.current_noise(), self.settings.estimation
-        if any(term.vectors for term in noise.terms):  # learned fields have their own directions
-            estimation = estimation.model_copy(update={"anisotropic": False})
-        replace(self.settings, estimation=estimation).record(self.params)
-        record_noise(self.params, noise)
+        noise, given = self.current_noise(), self.settings.noise
+        record_noise(self.params, noise, learned=noise.vectors and (given.automatic or given.learned))
 
 
 def _as_drift(momentum: Any, name: str, grid: Grid, like: Tensor) -> Tensor:

@@ -76,6 +76,9 @@ class NoiseSettings(Section):
     fields: Numbers | None = Field(None, description="vector fields [k, d, *image], which usually come from a file")
     box: Numbers | None = Field(None, description="the first and last position along each axis that the fields span")
     file: str | None = Field(None, description="a .npy file of the fields, or a .npz file with any of these keys")
+    learned: bool = Field(
+        False, description="the fields came from a cohort, so a fit of the likelihood learns them anew"
+    )
     terms: list[Any] | None = Field(None, min_length=1, description="the noises to add up, each like this section")
     folder: str | None = Field(None, description="a saved fit, whose noise is taken")
     amplitudes: Numbers | None = Field(None, description="one amplitude, or one for each profile")
@@ -96,7 +99,9 @@ class NoiseSettings(Section):
         if cls is not (kind := _section_for(FAMILIES.get(name))):
             return cast(Self, kind.parse(given, where))
         section = super().parse(kept | {"type": name}, where)
-        section._terms(where)
+        for place, term in section._terms(where).items():
+            if term.learned:
+                raise InputError(f"Setting {place}.learned: one term of a sum cannot be learned anew.")
         return section
 
     @model_validator(mode="after")
@@ -105,6 +110,7 @@ class NoiseSettings(Section):
         radial = issubclass(family, RadialNoise)
         own = {"sum": ["terms"], "fit": ["folder"]}.get(self.type)
         valid = [*own, "amplitudes"] if own else [*_arguments(family), "file", *["lattice", "pitch"] * radial]
+        valid += ["learned"] * (family is FieldNoise)
         for key in self._given().keys() - valid:
             raise ValueError(f'"{key}" does not apply to type "{self.type}", whose keys are {", ".join(valid)}.')
         if own and not self._given().get(own[0]):
@@ -163,6 +169,7 @@ class NoiseSettings(Section):
     def _with_file(self, where: str) -> dict[str, Any]:
         """The keys that are given here, and for the rest those of the file."""
         keys, given = list(_arguments(FAMILIES[self.type])), self._given()
+        given.pop("learned", None)
         if given.pop("file", None) is None:
             return given
         with arrays_in(str(self.file), keys[0], f"{where}.file") as arrays:
@@ -184,7 +191,7 @@ def _section_for(family: type[Noise] | None) -> type[NoiseSettings]:
         for key in _arguments(family)
         if key not in checked
     }
-    if taken := own.keys() & {"type", "file", "terms", "folder"}:
+    if taken := own.keys() & {"type", "file", "terms", "folder", "learned"}:
         raise InputError(
             f'The family {family.name} cannot stand in the settings, which use "{taken.pop()}" themselves.'
         )

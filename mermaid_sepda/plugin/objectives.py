@@ -36,16 +36,17 @@ class Coordinates:
 
 @dataclass(frozen=True)
 class Round:
-    """One fixed `energy` of a point, mermaid's similarity and its norm of the momentum. Rounds lead up to the `last`.
+    """One fixed `energy` of a point, mermaid's similarity and its norm of the momentum.
 
-    Without coordinates for it, the momentum stays as it is.
+    Without coordinates for it, the momentum stays as it is. Unless this round is the last, `next` gives the one that
+    starts where it ends.
     """
 
     objective: "Objective"
     energy: Callable[[Point, Tensor, Tensor], Tensor]
     amplitudes: Coordinates
     momentum: Coordinates | None
-    last: bool = True
+    next: Callable[[Point], "Round"] | None = None
 
 
 class Objective(ABC):
@@ -57,8 +58,8 @@ class Objective(ABC):
         self.mask = None if start.mask is None else rescaled(start.mask, shape).clamp(0, 1)
 
     @abstractmethod
-    def round(self, index: int, point: Point) -> Round:
-        """That which follows `index` others, and starts at `point`."""
+    def first_round(self, point: Point) -> Round:
+        """That which starts at `point`."""
 
     @abstractmethod
     def images(self, draw: Draw, sources: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ class _Unwritten(dict[str, Any]):
     """The section as it was given, until there is a file to write the `noise` beside."""
 
     noise: "Noise"
+    learned: bool
 
 
 def _bulky(term: "Noise") -> dict[str, Any]:
@@ -21,14 +22,14 @@ def _bulky(term: "Noise") -> dict[str, Any]:
     return {key: x for key, x in term.arguments().items() if key != "amplitudes" and getattr(x, "ndim", 0) > 2}
 
 
-def record_noise(params: Any, noise: "Noise") -> None:
+def record_noise(params: Any, noise: "Noise", learned: bool) -> None:
     """`params` is the `ParameterDict` of `model.registration_model`."""
     from .noise_settings import NoiseSettings
     from .sections import record_section
 
     if any(map(_bulky, noise.terms)):
         params.int["noise"] = _Unwritten(params.int["noise"])
-        params.int["noise"].noise = noise
+        params.int["noise"].noise, params.int["noise"].learned = noise, learned
     else:
         record_section(params, "noise", NoiseSettings.describing(noise))
 
@@ -49,7 +50,7 @@ def _write_beside(file: Path, section: _Unwritten) -> None:
 
     described = NoiseSettings.describing(section.noise, stored)
     section.clear()
-    section.update(described.model_dump(mode="json", exclude_none=True))
+    section.update(described.model_dump(mode="json", exclude_none=True), learned=section.learned)
 
 
 def adapt(module: Any) -> None:

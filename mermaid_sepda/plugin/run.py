@@ -15,6 +15,9 @@ from .noise_net import NoiseNet
 from .objectives import Objective, Point
 from .start import Problem, Start
 
+REVIVED = 1 / 3
+"""The least share of its start with which an amplitude enters a finer scale. At zero it would have no gradient."""
+
 
 @dataclass
 class Run:
@@ -69,11 +72,11 @@ class Run:
     def optimize(self, inner: Any, loop: Callable[[], object]) -> None:
         """Calls mermaid's `loop` for one scale or batch."""
         net, warm = inner.model, inner.model.settings.estimation.warm_start
-        is_new = self.descent is None or self.descent.objective.target.shape != net.grid.shape
+        is_new = self.left is None or self.left[0].momentum.shape != net.momentum.shape
         if is_new and warm:
             self.place(net)
-        elif is_new and not net.m.requires_grad:
-            net.place(net.current_noise(), self.start.momentum)  # not as a coarser scale has blurred it
+        elif is_new and self.left is not None:
+            self._hand_on(net)
         if not (warm or inner.nrOfIterations or self.start.method == "likelihood"):
             loop()
             inner._closure()  # nothing is fitted, so only the images are needed
@@ -82,6 +85,12 @@ class Run:
                 self.descent = Descent(inner, self._objective(inner), eager=warm)
             self.descent.run(inner, loop)
         self.left = net.point, _choices(net)
+
+    def _hand_on(self, net: NoiseNet) -> None:
+        """From a coarser scale, which has blurred a frozen momentum, and may have been blind to some of the noise."""
+        amplitudes = np.maximum(net.current_noise().amplitudes, REVIVED * abs(self.start.noise.amplitudes))
+        momentum = net.point.momentum if net.m.requires_grad else self.start.momentum
+        net.place(self.start.noise.with_amplitudes(amplitudes), momentum)
 
     def _objective(self, inner: Any) -> Objective:
         net, start, frozen = inner.model, self.start, not inner.model.m.requires_grad

@@ -155,8 +155,12 @@ class Problem:
         )
         return replace(dataset, tensors=False)
 
+    def _is_open(self, method: str) -> bool:
+        """Whether the cohort is to give the layout too."""
+        return self.settings.noise.automatic or (self.settings.noise.learned and method == "likelihood")
+
     def _estimate(self, dataset: Dataset, method: str) -> FittedModel:
-        options, noise = self.settings.estimation, None if self.settings.noise.automatic else self._noise()
+        options, noise = self.settings.estimation, None if self._is_open(method) else self._noise()
         loss, learn = "ncc" if self.correlate else "ssd", frozenset(options.learn)
         return fit_cohort(dataset, Options(noise, method, loss, learn, options.anisotropic, options.phases))
 
@@ -171,12 +175,12 @@ class Problem:
 
     def _cold(self, fit: FittedModel) -> Any:
         """Amplitudes shaped like the fit's. Fields that were not known beforehand start equal, and none at zero."""
-        noise, dim, given = fit.noise, fit.grid.dim, self.amplitudes
+        noise, dim, given, is_open = fit.noise, fit.grid.dim, self.amplitudes, self._is_open("likelihood")
         equal = np.full(noise.amplitudes.shape, np.sqrt(np.square(noise.amplitudes).mean()))
         if given.shape != equal.shape:
-            if self.settings.noise.automatic and given.shape != self.layout.amplitudes.shape:
+            if is_open and given.shape != self.layout.amplitudes.shape:
                 raise InputError(f'The parameter "noise" has shape {given.shape}, but the fit needs {equal.shape}.')
-            if self.settings.noise.automatic or noise.count(dim) != self.layout.count(dim):
+            if is_open or noise.count(dim) != self.layout.count(dim):
                 return equal
             given = np.zeros_like(equal)
             given.flat[noise.amplitude_index(dim)] = (
