@@ -52,7 +52,7 @@ class Scores(Subjects):
 
     @cached_property
     def z_maps(self) -> Array:
-        """`[n, *grid]` on the template's grid: of a local change of size, at its likeliest width. Positive is larger."""
+        """`[n, *grid]` on the template's grid: of a local change of size at its likeliest width. Positive is larger."""
         return self._maps_of(self.z[:, : len(WIDTHS)])
 
     @cached_property

@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .seams import wraps
+from .patches import wraps
 
 NOISE_MODELS = {
     "sepda_moment": ("MomentNet", "stochastic EPDiff: fits noise fields to a cohort, or to its mean image"),
@@ -33,6 +33,7 @@ def install() -> None:
 def adapt(module: ModuleType) -> None:
     """Teaches one of mermaid's modules about our models, just after it has run, if it needs to know."""
     homes = {
+        "mermaid.module_parameters": ["recording"],
         "mermaid.simple_interface": ["interface"],
         "mermaid.multiscale_optimizer": ["optimizers", "laplace_optimizer"],
     }
