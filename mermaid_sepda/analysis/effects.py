@@ -73,7 +73,7 @@ class Effect:
 
     @cached_property
     def standard_error(self) -> Array:
-        return abs(self._map(self._error))
+        return same_kind(torch.as_tensor(self._map(self._error)).abs(), self.log_jacobian)
 
     @cached_property
     def interval(self) -> Array:
@@ -108,10 +108,8 @@ class Effect:
     @property
     def variability(self) -> tuple[float, float, float, float]:
         """The factor by which a unit multiplies the subjects' overall random deformation, its 95% limits, and p."""
-        regression, sizes = (
-            self.responses.regression,
-            self.responses.cohort.log_sizes(regression, self.responses.velocities),
-        )
+        regression = self.responses.regression
+        sizes = self.responses.cohort.log_sizes(regression, self.responses.velocities)
         slope = float(regression.coefficients(sizes)[self._column])
         error = float((regression.covariance[self._column, self._column] * regression.variance(sizes)).sqrt()) + 1e-30
         half = stats.t.ppf(0.975, regression.degrees) * error
@@ -174,7 +172,7 @@ class Effects(Mapping[str, Effect]):
     """By covariate, and as "site[B]" by level. A longitudinal fit adds "time", and "time:site" for effects on it."""
 
     def __init__(self, cohort: CohortEffects) -> None:
-        fit, self._effects = cohort.fit, {}
+        fit, self._effects = cohort.fit, dict[str, Effect]()
         columns: dict[str, list[int]] = {}
         for j, (name, level) in enumerate([] if fit.covariates is None else fit.covariates.terms, 1):
             columns.setdefault(name, []).append(j)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from ..errors import InputError
 from ..estimation.covariates import Covariates
 from ..estimation.dataset import read_dataset
 from ..estimation.estimate import Options, fit_cohort
+from ..estimation.visits import Visits
 from ..geometry.kernel import GaussianKernel, Kernel
 from ..noise.base import Noise
 from ..parallel import Client
@@ -24,6 +26,8 @@ def estimate(
     mask: Any = None,
     *,
     covariates: Any = None,
+    subjects: Any = None,
+    times: Any = None,
     intervals: Any = None,
     kernel: Kernel | None = None,
     method: Literal["likelihood", "mean", "variance"] = "likelihood",
@@ -47,7 +51,9 @@ def estimate(
         spacing: The physical voxel size.
         mask: Only voxels of the images where this is not zero count.
         covariates: A dict of columns or a DataFrame, numeric or categorical, with a row for each image.
-        intervals: For longitudinal data, the time from each baseline to its image.
+        subjects: For longitudinal data, the person of each image. Each may have any number of visits.
+        times: With `subjects`, when each image was taken. Results are for a unit of this time.
+        intervals: In place of those, the time from each baseline to its image. Pairs that share a scan are one person.
         kernel: Turns momentum into velocity; mermaid's default smoother unless given.
         method: "likelihood" registers each subject. "mean" matches the mean image, as the paper does, and
             "variance" the variance image; those two need a template and give no diagnostics.
@@ -74,4 +80,8 @@ def estimate(
     )
     if covariates is not None:
         dataset = replace(dataset, covariates=Covariates.of(covariates, dataset.names))
+    if subjects is not None or times is not None:
+        if intervals is not None:
+            raise InputError("Give either subjects and times, or baselines and intervals.")
+        dataset = replace(dataset, visits=Visits.of_table(dataset.images, subjects, times, dataset.names))
     return Fit.of(fit_cohort(dataset, options))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..analysis import sampling
 from ..analysis.cohort import CohortEffects
 from ..analysis.effects import Effects
+from ..analysis.forecast import forecast
 from ..analysis.normative import Normative
 from ..analysis.regions import region_table, template_labels, volume_table
 from ..analysis.scores import Scores, score
@@ -84,6 +85,16 @@ class Fit(FittedModel):
     def template_labels(self, labels: Mapping[int, Any]) -> Array:
         """`[*grid]`: the majority of some fitted images' labels, by their index, carried to the template."""
         return same_kind(template_labels(self._cohort, labels), self.template)
+
+    def forecast(
+        self, images: Any, times: Any, at: float, count: int, seed: int | None = None, covariates: Any = None
+    ) -> Draws:
+        """Draws `count` scans of one person at the time `at`, from their visits `[n, *grid]` at `times`.
+
+        Returns images `[count, *grid]` and maps `[count, d, *grid]` in units, with image = last visit(map). They
+        include the error of that future visit. A fit with `covariates` needs this person's.
+        """
+        return forecast(self._cohort, images, times, at, count, seed, covariates)
 
     @cached_property
     def _cohort(self) -> CohortEffects:

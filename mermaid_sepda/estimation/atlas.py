@@ -1,6 +1,6 @@
 """What a fit keeps of its registrations: enough to register new subjects in the same way, and to give anyone's map."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
@@ -123,9 +123,27 @@ class Atlas:
         unknowns, excess = register_all(dataset, self.hessians, self.mean)
         return Registered(unknowns[:, : len(self.mean)] - self.centre, poses, excess), strays
 
-    def maps(self, subjects: Registered, inverse: bool = False) -> Float[Tensor, "n d *grid"]:
-        """In units, with subject = template(map); or the `inverse` maps, on the template's grid. None folds."""
+    def maps(self, subjects: Registered, inverse: bool = False, mended: bool = True) -> Float[Tensor, "n d *grid"]:
+        """In units, with subject = template(map); or the `inverse` maps, on the template's grid. None that is
+        `mended` folds."""
         maps = self._maps(subjects.velocities, subjects.poses, inverse)
+        return self._mended(maps) if mended else maps
+
+    def changed(self, subject: Registered, changes: Iterable[Float[Tensor, "n size"]]) -> Iterator[Tensor]:
+        """Maps `[n, d, *grid]` of one subject's own image, for batches of velocities on the reference."""
+        dim, there = self.grid.dim, self._maps(subject.velocities, subject.poses, False)
+        flow, back = self._displacement(subject.velocities, True)[0], torch.linalg.inv(subject.poses)
+
+        def returned(points: Tensor) -> Tensor:
+            moves = torch.stack([self.lattice.sampled(field[None])(points) for field in flow], 1)
+            return moved(back.expand(len(points), -1, -1), points + moves, dim)
+
+        start = self.grid.identity(there) - returned(there)  # takes out the error of going there and back
+        for velocities in changes:
+            points = self._flowed(velocities, there.expand(len(velocities), *there.shape[1:]), False)
+            yield self._mended(start + returned(points))
+
+    def _mended(self, maps: Tensor) -> Tensor:
         for i in folded(maps, self.grid).flatten(1).any(1).nonzero().flatten().tolist():
             if (mended := smoothed_over(maps[i], self.grid)) is None:
                 raise ConvergenceError(

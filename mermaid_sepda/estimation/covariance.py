@@ -111,7 +111,7 @@ def principal(fields: Fields, metric: Tensor) -> tuple[Float[Tensor, " k"], Fiel
     """The same covariance as orthogonal fields, by falling variance, and those variances."""
     rows = measure(fields, metric)
     values, vectors = torch.linalg.eigh((rows @ rows.T).double())
-    kept = (values > 1e-7 * values[-1]).nonzero().flatten().flip(0)
+    kept = (values >= 1e-7 * values[-1]).nonzero().flatten().flip(0)
     return values[kept].to(fields), torch.tensordot(vectors[:, kept].T.to(fields), fields, 1)
 
 

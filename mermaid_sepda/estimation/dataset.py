@@ -22,6 +22,7 @@ from ..registration.cauchy import Cauchy
 from ..registration.likelihood import Likelihood
 from .covariates import Covariates
 from .stack import ImageStack
+from .visits import Visits
 
 LEAST_IMAGES = 3
 """A variance about an unknown mean needs two, and one more is held out."""
@@ -46,6 +47,8 @@ class Dataset:
     """What counts as pose."""
     names: Sequence[str] = ()
     covariates: Covariates | None = None
+    visits: Visits | None = None
+    """Whose each image is, and when it was taken, if that was given in place of baselines."""
 
     @property
     def time(self) -> float:

@@ -1,6 +1,6 @@
 """Fits noise fields to a cohort of images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,14 +10,16 @@ from ..noise.base import Noise, as_noise
 from ..noise.families import RadialNoise
 from ..parallel import torch_has_the_cores
 from .centres import first_lattice
-from .dataset import Dataset
+from .dataset import LEAST_IMAGES, Dataset
 from .design import VarianceStructure
 from .fit import FittedModel
 from .layout import fit_layout
 from .learned import learn_noise
 from .origin import first_reference, structure_of
+from .over_time import fit_over_time
 from .preparation import prepare
 from .summary import summarise
+from .visits import Visits
 
 METHODS, LOSSES, LEARNABLE = ("likelihood", "mean", "variance"), ("ssd", "ncc"), ("centres", "width")
 MAX_PHASES = 8
@@ -52,15 +54,23 @@ class Options:
 @torch.enable_grad()
 @torch_has_the_cores()
 def fit_cohort(given: Dataset, options: Options) -> FittedModel:
-    if options.method != "likelihood" and given.template is None:
-        raise InputError(f"method '{options.method}' needs one template and no intervals: use 'likelihood'.")
+    visits = given.visits
+    if options.method != "likelihood" and (given.template is None or visits):
+        raise InputError(f"method '{options.method}' needs one template and no visits: use 'likelihood'.")
+    if given.baselines is not None:
+        visits = Visits.of_pairs(given.baselines, given.images, given.times.tolist(), given.names)
+    if visits and options.learns_fields:
+        fit = fit_over_time(given, visits)
+        given.progress(1.0)
+        return fit
+    given = given if visits is None else _as_pairs(given, visits)
     structure = _structure(given, options)
     if options.noise is not None:
         structure.check(options.noise)
         options.noise.lengths(given.grid)
     dataset, screening = prepare(given)
     poses = screening.poses[screening.kept]
-    if options.learns_fields and dataset.baselines is None:
+    if options.learns_fields:
         found = learn_noise(dataset, poses)
     else:
         noise = _lattice(dataset) if options.noise is None else options.noise.layout()
@@ -68,6 +78,24 @@ def fit_cohort(given: Dataset, options: Options) -> FittedModel:
     fit = summarise(dataset, screening, found, list(given.names))
     dataset.progress(1.0)
     return fit
+
+
+def _as_pairs(dataset: Dataset, visits: Visits) -> Dataset:
+    """Each visit but a person's first, with the one before it as its baseline. Such steps are independent."""
+    if dataset.covariates is not None:
+        raise InputError("Covariates of visits need learned noise: leave out noise, learn and phases.")
+    steps = visits.steps()
+    if len(steps) < LEAST_IMAGES:
+        raise InputError(f"Too few visits: a variance needs {LEAST_IMAGES} that follow an earlier one of their person.")
+    return replace(
+        dataset,
+        images=visits.scans.picked([visits.rows[row] for row in steps]),
+        baselines=visits.scans.picked([before for before, _ in steps.values()]),
+        times=dataset.times.new_tensor([interval for _, interval in steps.values()]),
+        template=None,
+        names=[dataset.names[row] for row in steps],
+        visits=None,
+    )
 
 
 def _lattice(dataset: Dataset) -> Noise:

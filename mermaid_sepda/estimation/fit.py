@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from ..geometry.spline import Spline
 from ..noise.base import Noise
 from .appearance import Appearance
 from .atlas import Atlas, Registered
+from .change import Change
 from .check import Check
 from .covariates import Covariates
 from .objective import DriftObjective
@@ -83,7 +83,8 @@ class FittedModel:
     """Of all images. A stray has the identity."""
     appearance: Appearance | None = field(default=None, repr=False)
     covariates: Covariates | None = field(default=None, repr=False)
-    change: Any = None
+    change: Change | None = field(default=None, repr=False)
+    """For visits with learned noise: people's own rates, their Brownian noise and the error of a visit."""
     check: Check | None = field(default=None, repr=False)
 
     @property

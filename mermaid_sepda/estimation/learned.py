@@ -8,6 +8,7 @@ from scipy import ndimage
 from scipy.special import chdtri
 from torch import Tensor
 
+from ..dynamics.flow import Model
 from ..dynamics.inputs import drift_of
 from ..errors import InputError
 from ..geometry.basis import Basis
@@ -90,8 +91,7 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     reference = (state if known else state.recentred(range(count), [1] * grid.dim)).references
     assert isinstance(reference, Tensor)
     template, momentum, drift_objective = template_and_drift(dataset, reference, dataset.momentum)
-    measured = measured_region(dataset, reference)
-    weight = (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
+    measured, weight = measured_knots(dataset, reference, basis)
     anatomy, unseen_pose, pose_variances = without_pose(basis, state.velocities, poses, dataset.motion, weight == 1)
     regression = Regression.of(dataset.covariates, anatomy)
     residuals = regression.residuals(anatomy) * ((count - 1) / regression.degrees) ** 0.5
@@ -108,39 +108,18 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
         threshold * (len(others) / count) ** 0.5
     )
-    variances, modes = principal(
-        torch.cat([components, remainder, basis.vectors(unseen_pose, basis.at_knots)]), weight.sqrt()
-    )
-    kept = max(1, int((variances.cumsum(0) < (1 - TAIL) * variances.sum()).sum()) + 1)
-    variances, modes = variances[:kept], modes[:kept]
-    sd = (variances / weight.sum()).sqrt().clamp_min(1e-12)
-    shapes = modes / sd.view(-1, *[1] * (grid.dim + 1))
-
+    fields = torch.cat([components, remainder, basis.vectors(unseen_pose, basis.at_knots)])
     model = dataset.drift_model(momentum)
-    fields, drift = uncarried(model, basis, -shapes)
-    covariance = carried_tensors(model, at_voxels(basis, modes)) * grid.scale**2
+    found = learned_findings(model, basis, fields, weight, subjects, count - 1)
     hidden = at_voxels(basis, unseen).diagonal(0, -2, -1).mean(-1) * grid.scale**2
-    errors, intervals = Variances(sd**2, torch.diag(2 * sd**4 / (count - 1)), sd > 0, count - 1).amplitude_errors()
-    return Findings(
-        noise=FieldNoise(fields, sd, box=basis.bounds),
-        standard_errors=errors,
-        amplitude_intervals=intervals,
-        constrained=sd > 0,
-        covariance=covariance,
-        limits=sd_limits(
-            covariance.diagonal(0, -2, -1).mean(-1),
-            hidden,
-            dataset.images.counts - (count - 1 - regression.degrees),
-            measured,
-        ),
+    counts = dataset.images.counts - (count - 1 - regression.degrees)
+    return replace(
+        found,
+        limits=sd_limits(found.covariance.diagonal(0, -2, -1).mean(-1), hidden, counts, measured),
         template=template,
-        momentum=model.momentum,
-        mean_displacement=drift,
         state=state,
-        predictions=(subjects * weight).flatten(1) @ shapes.flatten(1).T / weight.sum(),
         explained_variance=_explained(state, training, judges[:MOST_JUDGED], anatomy),
         atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
-        objective=CompleteData(sd**2, count),
         drift_objective=drift_objective,
         pose_sd=pose_variances.sqrt(),
         rank=len(components),
@@ -148,11 +127,38 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     )
 
 
-def measured_region(dataset: Dataset, reference: Tensor) -> Bool[Tensor, "*grid"]:
-    """Where enough subjects have data, and the reference has edges nearby or all around."""
+def learned_findings(
+    model: Model, basis: Basis, fields: Fields, weight: Tensor, subjects: Fields, degrees: int
+) -> Findings:
+    """The principal components of `fields` as the noise of `model`. The caller adds the limits and the template."""
+    variances, modes = principal(fields, weight.sqrt())
+    kept = max(1, int((variances.cumsum(0) < (1 - TAIL) * variances.sum()).sum()) + 1)
+    variances, modes = variances[:kept], modes[:kept]
+    sd = (variances / weight.sum()).sqrt().clamp_min(1e-12)
+    shapes = modes / sd.view(-1, *[1] * (basis.grid.dim + 1))
+    fields, drift = uncarried(model, basis, -shapes)
+    errors, intervals = Variances(sd**2, torch.diag(2 * sd**4 / degrees), sd > 0, degrees).amplitude_errors()
+    return Findings(
+        noise=FieldNoise(fields, sd, box=basis.bounds),
+        standard_errors=errors,
+        amplitude_intervals=intervals,
+        constrained=sd > 0,
+        covariance=carried_tensors(model, at_voxels(basis, modes)) * basis.grid.scale**2,
+        limits=Tensor(),
+        template=Tensor(),
+        momentum=model.momentum,
+        mean_displacement=drift,
+        predictions=(subjects * weight).flatten(1) @ shapes.flatten(1).T / weight.sum(),
+        objective=CompleteData(sd**2, degrees + 1),
+    )
+
+
+def measured_knots(dataset: Dataset, reference: Tensor, basis: Basis) -> tuple[Bool[Tensor, "*grid"], Tensor]:
+    """Where enough subjects have data and the reference has edges nearby or all around; and the knots' weights."""
     counts = dataset.images.counts
     enclosed = ndimage.binary_fill_holes((structure_of(dataset, reference) | (counts == 0)).cpu().numpy())
-    return torch.from_numpy(enclosed).to(counts.device) & (counts >= LEAST_IMAGES)
+    measured = torch.from_numpy(enclosed).to(counts.device) & (counts >= LEAST_IMAGES)
+    return measured, (knot_level(basis).reduce(measured.to(reference)) > 0.3).to(reference).clamp_min(BACKGROUND)
 
 
 def availability(dataset: Dataset, basis: Basis) -> Tensor | float:

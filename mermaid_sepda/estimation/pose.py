@@ -49,8 +49,10 @@ class Thumbnails:
         return Level.tiling(grid, THUMBNAIL[grid.dim])
 
     @classmethod
-    def of(cls, stack: ImageStack, grid: Grid, subjects: Sequence[int] | None = None) -> Self:
-        level = cls.level_of(grid)
+    def of(
+        cls, stack: ImageStack, grid: Grid, subjects: Sequence[int] | None = None, level: Level | None = None
+    ) -> Self:
+        level = level or cls.level_of(grid)
         values, weight = observe(level, stack, subjects or range(len(stack)))
         return cls(level, values, weight.expand_as(values))
 
@@ -125,14 +127,18 @@ def centred(poses: Poses, motion: Motion) -> Poses:
 
 def placed_images(stack: ImageStack, grid: Grid, subjects: Sequence[int], poses: Poses) -> Iterator[Tensor]:
     """Each of `subjects` with its pose undone, and NaN for what that brings in from outside."""
-    level, positions = Level.tiling(grid), grid.identity(stack.like)
+    positions = grid.identity(stack.like)
     for subject, pose in zip(subjects, poses, strict=True):
         image = stack.raw([subject])
         if not torch.equal(pose, identity(grid.dim, pose)[0]):
-            points = moved(torch.linalg.inv(pose)[None], positions, grid.dim)
-            image, weight = unwarp(level, image.nan_to_num(0.0), (~image.isnan()).to(image), points)
-            image = image.masked_fill_(weight < 0.5, torch.nan)
+            image = read_at(image, grid, moved(torch.linalg.inv(pose)[None], positions, grid.dim))
         yield image[0]
+
+
+def read_at(images: Float[Tensor, "n *grid"], grid: Grid, points: Float[Tensor, "n d *grid"]) -> Tensor:
+    """With NaN where the images have it, and beyond them."""
+    images, weight = unwarp(Level.tiling(grid), images.nan_to_num(0.0), (~images.isnan()).to(images), points)
+    return images.masked_fill_(weight < 0.5, torch.nan)
 
 
 def pose_fields(basis: Basis, motion: Motion) -> Float[Tensor, "m size"]:

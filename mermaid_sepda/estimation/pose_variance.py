@@ -62,16 +62,22 @@ def separate_pose(
 
 
 def without_pose(
-    basis: Basis, velocities: Float[Tensor, "n size"], poses: Poses, motion: Motion, inside: Bool[Tensor, "*knots"]
+    basis: Basis,
+    velocities: Float[Tensor, "n size"],
+    poses: Poses,
+    motion: Motion,
+    inside: Bool[Tensor, "*knots"],
+    centre: bool = True,
 ) -> tuple[Float[Tensor, "n size"], Float[Tensor, "m size"], Float[Tensor, " 2"]]:
-    """The anatomy's part of the centred velocities, fields for what the pose hides of it, and the pose's variances.
+    """The anatomy's part of the velocities, fields for what the pose hides of it, and the pose's variances.
 
-    An affine pose is asked for in order to ignore size, so all of it is taken out.
+    Unless they are to be centred, a pose that all share counts too. An affine pose is asked for in order to ignore
+    size, so all of it is taken out.
     """
     if motion == "none":
-        return velocities - velocities.mean(0), velocities[:0], velocities.new_zeros(2)
+        return velocities - centre * velocities.mean(0), velocities[:0], velocities.new_zeros(2)
     fields, total = pose_fields(basis, motion), velocities + undone(poses, basis, motion)
-    total -= total.mean(0)
+    total -= centre * total.mean(0)
     moves, motions = (basis.vectors(x, basis.at_knots)[..., inside] for x in (total, fields))
     if motion == "affine":
         shares = moves.flatten(1) @ torch.linalg.pinv(motions.flatten(1))

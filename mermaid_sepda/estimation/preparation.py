@@ -36,8 +36,7 @@ def prepare(dataset: Dataset) -> tuple[Dataset, Screening]:
     images = placed(stack, grid, kept, found.poses[kept])
     if dataset.baselines is None:
         return replace(dataset, images=levelled(images, grid), times=dataset.times[kept]), found
-    still = identity(grid.dim, found.poses).expand(len(kept), -1, -1)
-    baselines = placed(dataset.baselines, grid, kept, still)
+    baselines = dataset.baselines.picked(kept)
     images = levelled(images, grid, Thumbnails.of(baselines, grid).values) if any(images.partial) else images
     return replace(dataset, images=images, baselines=baselines, times=dataset.times[kept]), found
 
@@ -59,8 +58,8 @@ def check_kept(found: Screening, names: Sequence[str]) -> None:
 
 def placed(stack: ImageStack, grid: Grid, subjects: Sequence[int], poses: Poses) -> ImageStack:
     """Some of the images, with their poses undone."""
-    if len(subjects) == len(stack) and torch.equal(poses, identity(grid.dim, poses).expand_as(poses)):
-        return stack
+    if torch.equal(poses, identity(grid.dim, poses).expand_as(poses)):
+        return stack.picked(subjects)
     return ImageStack(placed_images(stack, grid, subjects, poses), stack.name, stack.like, stack.mask)
 
 

@@ -43,8 +43,8 @@ class Screening:
         return [i for i in range(len(self.poses)) if i not in self.strays and i not in self.copies]
 
 
-def screen(thumbnails: Thumbnails, motion: Motion, flatness: Callable[[int], float]) -> Screening:
-    """Against the cohort's own typical image. `flatness` gives that of an image, by its index."""
+def screen(thumbnails: Thumbnails, motion: Motion, flatness: Callable[[int], float] | None) -> Screening:
+    """Against the cohort's own typical image. `flatness` gives that of an image; without it none is a stray."""
     copies = find_copies(thumbnails.values)
     distinct = [i for i in range(len(thumbnails)) if i not in copies]
     poses = identity(thumbnails.level.grid.dim, thumbnails.values).repeat(len(thumbnails), 1, 1)
@@ -54,7 +54,7 @@ def screen(thumbnails: Thumbnails, motion: Motion, flatness: Callable[[int], flo
     for _ in range(2 * scattered):
         reference = typical(own.placed(found := centred(own.aligned(reference, motion, found), motion)))
     poses[distinct] = found
-    strays = find_strays(own, reference, found, lambda i: flatness(distinct[i]))
+    strays = find_strays(own, reference, found, lambda i: flatness(distinct[i])) if flatness else {}
     return Screening(poses, {distinct[i]: reason for i, reason in strays.items()}, copies)
 
 

@@ -3,9 +3,10 @@
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class ImageStack:
         if self._array is not None and (self._array.ndim < 3 or (like is not None and images.shape[1:] != like.shape)):  # type: ignore[attr-defined]
             needed = "[n, X, Y] or [n, X, Y, Z]" if like is None else f"[n, {', '.join(map(str, like.shape))}]"
             raise InputError(f"{name} has shape {tuple(self._array.shape)}, but {needed} is needed.")
-        self._spool = _Spool(SPOOL_BYTES)
+        self._spool, self._places = _Spool(SPOOL_BYTES), list[int]()
         source: Any = images
         stream = map(source.with_gaps, range(len(source))) if hasattr(source, "with_gaps") else iter(images)
         if (first := next(stream, None)) is None:
@@ -61,8 +62,23 @@ class ImageStack:
             self._spool.write(image.cpu().contiguous().numpy().data)
         self.levels, self.partial = torch.cat([x for x, _ in checks]), [x for _, flags in checks for x in flags]
 
+    @classmethod
+    def joined(cls, first: Self, second: Self) -> Self:
+        images = (image for stack in (first, second) for batch in stack.batches() for image in stack.raw(batch))
+        both = cls(images, second.name, second.like, second.mask)
+        both.gives_tensors = first.gives_tensors
+        return both
+
     def __len__(self) -> int:
         return len(self.levels)
+
+    def picked(self, indices: Sequence[int]) -> Self:
+        """Some of the images, in any order, with no copy made."""
+        view = copy(self)
+        vars(view).pop("counts", None)
+        view._places = [self._places[i] for i in indices] if self._places else list(indices)
+        view.levels, view.partial = self.levels[list(indices)], [self.partial[i] for i in indices]
+        return view
 
     def raw(self, indices: Sequence[int]) -> Float[Tensor, "n *grid"]:
         """Some images, with NaN for no data. They may be the user's own memory, so they are only to be read."""
@@ -111,6 +127,7 @@ class ImageStack:
         return mean.to(self.like), variance.to(self.like)
 
     def _stored(self, indices: Sequence[int]) -> Tensor:
+        indices = [self._places[i] for i in indices] if self._places else indices
         run = list(indices) == list(range(indices[0], indices[0] + len(indices)))
         chosen = slice(indices[0], indices[-1] + 1) if run else list(indices)
         if isinstance(self._array, Tensor):

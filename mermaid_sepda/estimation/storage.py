@@ -4,7 +4,7 @@ Nested parts have dotted names. Whatever is not an array stands in one JSON text
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -29,6 +29,7 @@ from ..registration.spline_velocity import SplineVelocity
 from .appearance import Appearance
 from .atlas import Atlas, Registered
 from .batch import Sweep
+from .change import Change
 from .check import Check
 from .covariates import Covariates
 from .fit import FittedModel
@@ -57,6 +58,7 @@ def to_arrays(fit: FittedModel) -> dict[str, NDArray[Any]]:
         "noise": [{"family": term.name, "arguments": term.arguments()} for term in fit.noise.terms],
         "kernel": _kernel(fit.kernel, fit.grid),
         "atlas": None if fit.atlas is None else _atlas(fit.atlas),
+        "change": fit.change and {**vars(fit.change), "sweeps": _sweeps(fit.change.sweeps)},
     }
     arrays: dict[str, NDArray[Any]] = {}
     return {"description": np.array(json.dumps(_split(tree, "", arrays))), **arrays}
@@ -70,7 +72,11 @@ def from_arrays(arrays: Arrays) -> FittedModel:
     momentum = (
         np.zeros((grid.dim, *grid.shape), tree["template"].dtype) if tree["momentum"] is None else tree["momentum"]
     )
-    drift = Model(grid, kernel, SinusoidalNoise(1), drift_of(torch.from_numpy(momentum)), template)
+    # A drift over time does not stand between the template and the people.
+    drift = Model(
+        grid, kernel, SinusoidalNoise(1), None if tree["change"] else drift_of(torch.from_numpy(momentum)), template
+    )
+    atlas = tree["atlas"] and _restored_atlas(_tensors(tree["atlas"]), drift)
     return FittedModel(
         **{name: tree[name] for name in PLAIN},
         **{name: tree[name] and kind(**_tensors(tree[name])) for name, kind in RECORDS.items()},
@@ -83,7 +89,8 @@ def from_arrays(arrays: Arrays) -> FittedModel:
         history=tuple(tree["history"]),
         pose_sd=tuple(tree["pose_sd"]),
         mean_displacement=_tensors(tree["mean_displacement"]),
-        atlas=tree["atlas"] and _restored_atlas(_tensors(tree["atlas"]), drift),
+        atlas=atlas,
+        change=tree["change"] and _restored_change(tree["change"], atlas.basis),
     )
 
 
@@ -114,10 +121,14 @@ def _tabulated(response: NDArray[Any]) -> Kernel:
 
 
 def _atlas(atlas: Atlas) -> dict[str, Any]:
-    if not all(type(sweep.likelihood) is Cauchy for sweep in atlas.sweeps):
+    tree = {name: getattr(atlas, name) for name in ("reference", "mask", "mean", "centre", "weight", "motion", "usual")}
+    return tree | {"box": atlas.basis.box, "knots": atlas.basis.knots, "sweeps": _sweeps(atlas.sweeps)}
+
+
+def _sweeps(sweeps: Sequence[Sweep]) -> list[dict[str, Any]]:
+    if not all(type(sweep.likelihood) is Cauchy for sweep in sweeps):
         raise InputError("A fit with a similarity of your own cannot be saved: a folder holds no code.")
-    basis, own = atlas.basis, ("reference", "mask", "mean", "centre", "weight", "motion", "usual")
-    sweeps = [
+    return [
         {
             "level": [sweep.scale.level.axes, sweep.scale.level.step, sweep.scale.level.widths],
             "flows": sweep.scale.transform.flows,
@@ -125,20 +136,31 @@ def _atlas(atlas: Atlas) -> dict[str, Any]:
             "likelihood": _record(sweep.likelihood),
             "prior": _record(sweep.prior),
         }
-        for sweep in atlas.sweeps
+        for sweep in sweeps
     ]
-    return {name: getattr(atlas, name) for name in own} | {"box": basis.box, "knots": basis.knots, "sweeps": sweeps}
 
 
 def _restored_atlas(tree: dict[str, Any], drift: Model) -> Atlas:
-    basis, sweeps = Basis(drift.grid, tree.pop("box"), tree.pop("knots"), drift.like), []
-    for sweep in tree.pop("sweeps"):
+    basis = Basis(drift.grid, tree.pop("box"), tree.pop("knots"), drift.like)
+    return Atlas(
+        drift=drift, sweeps=_restored_sweeps(tree.pop("sweeps"), basis), usual=tuple(tree.pop("usual")), **tree
+    )
+
+
+def _restored_change(tree: dict[str, Any], basis: Basis) -> Change:
+    maps, own = {name: tree.pop(name) for name in ("sd", "sd_intervals")}, _tensors(tree)
+    return Change(sweeps=_restored_sweeps(own.pop("sweeps"), basis), **maps, **own)
+
+
+def _restored_sweeps(trees: list[dict[str, Any]], basis: Basis) -> tuple[Sweep, ...]:
+    sweeps = []
+    for sweep in trees:
         axes, step, widths = sweep["level"]
-        level = Level(drift.grid, [x.numpy() for x in axes], tuple(step), tuple(widths))
-        transform, shading = SplineVelocity(basis, level.axes, sweep["flows"]), Shading(level, basis.box, drift.like)
+        level = Level(basis.grid, [x.numpy() for x in axes], tuple(step), tuple(widths))
+        transform, shading = SplineVelocity(basis, level.axes, sweep["flows"]), Shading(level, basis.box, basis.like)
         scale = Scale(level, transform, shading, sweep["dense"])
         sweeps.append(Sweep(scale, Cauchy(**sweep["likelihood"]), LowRankPrior(**sweep["prior"])))
-    return Atlas(drift=drift, sweeps=tuple(sweeps), usual=tuple(tree.pop("usual")), **tree)
+    return tuple(sweeps)
 
 
 def _split(tree: Any, name: str, arrays: dict[str, NDArray[Any]]) -> Any:

@@ -92,7 +92,7 @@ class Level:
         if (key := ("voxels", like.dtype, like.device)) not in self._matrices:
             parts = zip(self.axes, self.grid.axes, strict=True)
             self._matrices[key] = separable.tensors(
-                [separable.spline_within(len(x), y, x[[0, -1]]) for x, y in parts], like
+                [separable.spline_within(len(x), y, (x[0], x[-1])) for x, y in parts], like
             )
         return self._matrices[key]
 
