@@ -44,6 +44,16 @@ class CohortEffects:
         return self.without_pose(self.registered.velocities)
 
     @cached_property
+    def shrinkage(self) -> Float[Tensor, "n size"]:
+        """What the prior took from each subject's velocity. Effects would be too small without it."""
+        velocities = self.registered.velocities
+        return self.atlas.hessians[-1].unshrunk(velocities, len(velocities)) - velocities
+
+    def log_jacobians(self, rows: slice) -> Float[Tensor, "n *lattice"]:
+        """With the shrinkage put back."""
+        return self.atlas.log_jacobians(self.registered[rows]).add_(self.atlas.log_rates(self.shrinkage[rows]))
+
+    @cached_property
     def regression(self) -> Regression:
         return Regression.of(self.fit.covariates, self.velocities)
 

@@ -178,12 +178,7 @@ class Effects(Mapping[str, Effect]):
             columns.setdefault(name, []).append(j)
             columns |= {} if level is None else {f"{name}[{level}]": [j]}
         if columns:
-            sizes = Responses(
-                cohort,
-                cohort.regression,
-                cohort.velocities,
-                lambda rows: cohort.atlas.log_jacobians(cohort.registered[rows]),
-            )
+            sizes = Responses(cohort, cohort.regression, cohort.velocities, cohort.log_jacobians)
             self._effects |= {name: Effect(name, sizes, tuple(own)) for name, own in columns.items()}
         if (change := fit.change) is not None:
             rates = Responses(

@@ -84,12 +84,10 @@ def region_table(cohort: CohortEffects, labels: Any) -> Any:
         f"sd_{end}": sd * (degrees / stats.chi2.ppf(q, degrees)) ** 0.5 for end, q in (("low", 0.975), ("high", 0.025))
     }
     names = [] if fit.covariates is None else fit.covariates.names
-    columns |= _effects(regression, found.log(), [None, *names])
+    columns |= _effects(regression, found.log() + _rates(cohort, weights, cohort.shrinkage), [None, *names])
     if fit.change is not None:
-        rates = cohort.atlas.log_rates(fit.change.slopes).flatten(1) @ weights.flatten(1).T / weights.flatten(1).sum(1)
-        columns |= _effects(
-            fit.change.regression(fit.covariates), rates.double(), ["time", *[f"time:{x}" for x in names]]
-        )
+        rates = _rates(cohort, weights, fit.change.slopes)
+        columns |= _effects(fit.change.regression(fit.covariates), rates, ["time", *[f"time:{x}" for x in names]])
     return pandas.DataFrame({name: x.cpu().numpy() for name, x in columns.items()}, pandas.Index(values, name="label"))
 
 
@@ -105,6 +103,14 @@ def regional_z(cohort: CohortEffects, labels: Any, subjects: Registered, design:
     columns = {"volume": found.exp().cpu().numpy().ravel(), "expected": expected.exp().cpu().numpy().ravel()}
     index = pandas.MultiIndex.from_product([range(len(subjects)), values], names=["scan", "label"])
     return pandas.DataFrame(columns | {"z": np.sign(t) * stats.norm.isf(tails), "p": 2 * tails}, index)
+
+
+def _rates(cohort: CohortEffects, weights: Tensor, velocities: Tensor) -> Float[Tensor, "n labels"]:
+    """The change in each label's log volume, to first order."""
+    shares = weights.flatten(1).T / weights.flatten(1).sum(1)
+    return torch.cat(
+        [cohort.atlas.log_rates(x).flatten(1) @ shares for x in velocities.split(SUBJECTS_AT_ONCE)]
+    ).double()
 
 
 def _effects(regression: Regression, responses: Tensor, names: list[str | None]) -> dict[str, Tensor]:

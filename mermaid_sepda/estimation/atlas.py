@@ -105,7 +105,7 @@ class Atlas:
     @cached_property
     def hessians(self) -> list[Hessian]:
         """On each scale."""
-        return hessians_of(self.sweeps, self.reference, self.mask, self.weight)
+        return hessians_of(self.sweeps, self.reference[None], self.mask, self.weight)
 
     @cached_property
     def metric(self) -> Float[Tensor, "d d *knots"]:

@@ -44,8 +44,8 @@ class Groupwise:
     drift: Float[Tensor, " moving"]
     weight: Float[Tensor, "1 *points"] | None = None
     history: tuple[float, ...] = ()
-    typical: Tensor | None = None
-    """An image like the subjects' own references, whose Hessian preconditions them all."""
+    typical: Float[Tensor, "g *grid"] | None = None
+    """A few of the subjects' own references, whose mean Hessian preconditions them all."""
     sweeps: tuple[tasks.Sweep, ...] = ()
     """How subjects were registered on each scale that is done."""
 
@@ -59,9 +59,9 @@ class Groupwise:
 
     def hessian(self) -> Hessian:
         """That of a typical subject, when all share one."""
-        image = self.references if self.typical is None else self.typical
-        assert isinstance(image, Tensor) and self.weight is not None
-        reference = Reference(self.scale, image[None])
+        images = self.references[None] if isinstance(self.references, Tensor) else self.typical
+        assert images is not None and self.weight is not None
+        reference = Reference(self.scale, images)
         return Hessian(reference, self.likelihood, self.hyperprior.prior, self.weight, self.spans[:1])
 
     def compare(self, subjects: Sequence[int], unknowns: Tensor, observed: Observed) -> Comparison:

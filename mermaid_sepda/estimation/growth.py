@@ -112,17 +112,17 @@ class Timing:
 def modes_of(timing: Timing, rows: Float[Tensor, "m values"], shares: Tensor) -> tuple[Tensor, Float[Tensor, "k 3"]]:
     """The scores `[m, k]` of steps on their modes, and the three variances of each mode's scores.
 
-    The modes are principal components. The leading ones are turned to hold one part each, as far as they can.
+    The modes are principal components. The leading ones are turned to the axes of the change that lasts.
     """
     white = timing.whitened(rows, shares)
     values, vectors = (x.flip(-1) for x in torch.linalg.eigh((white @ white.T).double()))
     kept = max(1, int((values > 1e-6 * values[0]).sum()))
-    scores = (rows @ white.T).double() @ (vectors / values.clamp_min(1e-30))[:, :kept]
+    scores = (rows @ white.T).double() @ (vectors / values.clamp_min(1e-30).sqrt())[:, :kept]
     own = min(kept, MOST_OWN, len(timing.intervals) // PEOPLE_PER_MODE)
     if own > 1 and (forms := timing.quadratics(shares)) is not None:
         leading, lasting = timing.padded(scores[:, :own]), torch.tensor([1.0, 0.5, 0.0]).to(forms) * timing.sizes
         scores[:, :own] @= torch.linalg.eigh(torch.einsum("a,paij,pik,pjl->kl", lasting, forms, leading, leading))[1]
-    rest = timing.shares(scores[:, own:] * values[own:kept].sqrt(), shares)
+    rest = timing.shares(scores[:, own:], shares)
     each = torch.stack([timing.shares(scores[:, [k]], shares) if k < own else rest for k in range(kept)])
     scales = timing.whitened(scores, rest).square().mean(0)
     for k in range(own):

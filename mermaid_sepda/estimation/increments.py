@@ -68,14 +68,14 @@ class Steps:
         some = evenly(range(len(self._ends) // 2), PILOT_STEPS[self.dataset.grid.dim])
         pilots, scales = [2 * i + way for i in some for way in (0, 1)], [sweep.scale for sweep in self.atlas.sweeps]
         prior = Hyperprior.of(self.atlas.basis)
-        return descend(self._targets, scales, self._sources, prior, pilots, typical=self.atlas.reference)
+        return descend(self._targets, scales, self._sources, prior, pilots, typical=self._typical)
 
     def measured(
         self, sweeps: Sequence[Sweep], progress: Callable[[float], object] = lambda done: None
     ) -> tuple[Float[Tensor, "m size"], Float[Tensor, " m"]]:
         """The velocity of each step, person after person, and its squared residual over the usual."""
         atlas = self.atlas
-        hessians = hessians_of(sweeps, atlas.reference, atlas.mask, atlas.weight)
+        hessians = hessians_of(sweeps, self._typical, atlas.mask, atlas.weight)
         unknowns, excess = register_all(self._targets, hessians, 0 * atlas.mean, self._sources, progress)
         return (unknowns[::2] - unknowns[1::2])[:, : len(atlas.mean)] / 2, excess.view(-1, 2).mean(1)
 
@@ -104,6 +104,11 @@ class Steps:
                 yield from read_at(self.scans.raw(own), self.atlas.grid, there)
 
         return ImageStack(images(), self.scans.name, self.scans.like, self.atlas.mask)
+
+    @cached_property
+    def _typical(self) -> Tensor:
+        """A person has edges that the template has lost."""
+        return complete_images(self._warped, evenly(range(len(self._warped)), PILOT_STEPS[self.atlas.grid.dim] // 2))
 
     @cached_property
     def _targets(self) -> Dataset:

@@ -78,7 +78,7 @@ def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
     basis = flow_basis(grid, bounding_box(structure_of(dataset, reference), grid), reference)
     state = descend(dataset, pyramid(basis, True), reference, Hyperprior.of(basis), pilots, (), not known)
     assert isinstance(state.references, Tensor) and state.weight is not None
-    hessians = hessians_of(state.sweeps, state.references, dataset.images.mask, state.weight)
+    hessians = hessians_of(state.sweeps, state.references[None], dataset.images.mask, state.weight)
     unknowns, excess = register_all(
         dataset, hessians, state.drift, progress=lambda done: dataset.progress(0.4 + 0.4 * done)
     )

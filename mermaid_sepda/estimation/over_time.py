@@ -16,7 +16,6 @@ from .dataset import Dataset
 from .drift import displacement_misfit, fit_momentum
 from .findings import Findings
 from .fit import FittedModel
-from .groupwise import Groupwise
 from .growth import PARTS, Timing, modes_of, variance_limits
 from .increments import Steps, poses_of_visits
 from .learned import DOUBT, FEWEST, learned_findings, measured_knots, posterior_draws, register_flows
@@ -134,12 +133,14 @@ def _findings(steps: Steps, timing: Timing, names: list[str], momentum: Tensor |
         regression = Regression.of(dataset.covariates, slopes, precisions)
         expected = (slopes - regression.residuals(slopes))[:, None] * timing.intervals[..., None].to(slopes)
         residuals = (moves - expected[timing.present]) * (len(moves) / (len(moves) - len(regression.covariance))) ** 0.5
-        fields = basis.vectors(residuals, basis.at_knots)
-        rows = measure(fields, atlas.metric)
+        rows = measure(basis.vectors(residuals, basis.at_knots), atlas.metric)
         shares = timing.shares(rows)
     scores, variances = modes_of(timing, rows, shares)
     modes = (torch.linalg.pinv(scores) @ residuals.double()).to(residuals)
-    shapes = basis.vectors(modes, basis.at_knots)
+    # Forecasts keep the modes as registration shows them. Whatever is reported of all people is without its shrinkage.
+    unshrunk = pilot.hessian().unshrunk(torch.cat([slopes, modes, residuals]), len(moves))
+    slopes, rest = unshrunk[: len(names)], basis.vectors(unshrunk[len(names) :], basis.at_knots)
+    shapes, fields = rest.split([len(modes), len(residuals)])
 
     # The last sum is all that lasts after a unit of time, which is the fit's noise.
     sums = torch.cat([torch.eye(3), torch.tensor([[1.0, 1.0, 0.0]])]).to(variances)
@@ -154,7 +155,7 @@ def _findings(steps: Steps, timing: Timing, names: list[str], momentum: Tensor |
     drift, time = regression.coefficients(slopes)[0], float(timing.sizes[1])
     objective = None
     if momentum is None:
-        objective = _geodesic(dataset, pilot, drift * time, fields, time)
+        objective = _geodesic(dataset, atlas, drift * time, fields, time)
         momentum = objective.fitted
     own = basis.vectors(regression.residuals(slopes), basis.at_knots)
     found = learned_findings(atlas.drift, basis, parts[3], weight, own, regression.degrees)
@@ -190,9 +191,9 @@ def _holding(limits: Tensor, values: Tensor) -> Tensor:
     return torch.stack([limits[..., 0].minimum(values), limits[..., 1].maximum(values)], -1)
 
 
-def _geodesic(dataset: Dataset, pilot: Groupwise, velocity: Tensor, fields: Tensor, time: float) -> MeanChange:
+def _geodesic(dataset: Dataset, atlas: Atlas, velocity: Tensor, fields: Tensor, time: float) -> MeanChange:
     """The momentum that gives the flow of `velocity` in this time, where the template has edges."""
-    scale, reference = pilot.scale, pilot.typical
+    scale, reference = atlas.sweeps[-1].scale, atlas.reference
     wanted = scale.transform(velocity[None]).points[0] - scale.transform.positions
     weight = scale.level.reduce(structure_of(dataset, reference, strength=True))
     model = replace(dataset.drift_model(None), time=time)

@@ -3,7 +3,7 @@
 Sharing it is why a cohort is registered in batches: one factorisation preconditions every subject.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -42,7 +42,8 @@ class Reference:
 class Hessian:
     """Of the likelihood and the prior, for subjects with the point weights `weight` and `spread` times the prior.
 
-    It is dense in the unknowns `index`: the longest waves along each axis, and the shading.
+    It is dense in the unknowns `index`: the longest waves along each axis, and the shading. With several references and
+    one `spread`, it is their mean.
     """
 
     reference: Reference
@@ -89,10 +90,11 @@ class Hessian:
         channels.append((values.double(), gain, scale.shading.basis.rows))
         channels.append((torch.ones_like(channels[0][0]), [torch.ones_like(m[:, :1]) for m in gain], rows[:, :1]))
         edges = np.cumsum([0, *[rows.shape[1] for *_, rows in channels]])
-        dense = weights.new_empty(len(values), edges[-1], edges[-1])
+        dense = weights.new_empty(len(self.spread), edges[-1], edges[-1])
         for i, (f, left, down) in enumerate(channels):
             for j, (g, right, across) in enumerate(channels[: i + 1]):
-                block = separable.gram(f * g * weights, left, right, down, across)
+                products = (f * g * weights).unflatten(0, (len(dense), -1)).mean(1)
+                block = separable.gram(products, left, right, down, across)
                 dense[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
                 dense[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
         squares = self.slopes.square().mean(0)
@@ -118,13 +120,24 @@ class Hessian:
 
     def recovered(self, moves: Float[Tensor, "n moving"]) -> Float[Tensor, "n moving"]:
         """What registration would recover of these velocities without noise, as a mean over the references."""
-        count, size = self.reference.count, moves.shape[1]
+        count, size = len(self.spread), moves.shape[1]
         rows = torch.nn.functional.pad(moves, (0, self.reference.scale.size - size)).repeat(count, 1).to(self.weight)
         return self.factor.solve(self.apply_information(rows))[:, :size].unflatten(0, (count, -1)).mean(0)
 
+    def unshrunk(self, moves: Float[Tensor, "n moving"], count: int) -> Float[Tensor, "n moving"]:
+        """Most probable velocities, to first order as they would be under a prior `count` times as wide:
+
+            (H + P / count)^-1 (H + P) v.
+
+        The prior that suits one subject would bias the mean of `count` of them towards zero.
+        """
+        size, wider = moves.shape[1], replace(self, spread=self.spread * count)
+        pulls = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
+        return moves + (1 - 1 / count) * wider.factor.solve(pulls)[:, :size]
+
     def draws(self, count: int) -> Float[Tensor, "g*count size"]:
         """From a subject's posterior, less its mean. They are the same at every call."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (self.reference.count * count, self.reference.scale.size))
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.spread) * count, self.reference.scale.size))
         return self.factor.draws(torch.from_numpy(signs).to(self.weight))
 
     @cached_property

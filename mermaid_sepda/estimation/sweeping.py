@@ -70,12 +70,14 @@ def sweep(
     return updated, results
 
 
-def hessians_of(sweeps: Sequence[tasks.Sweep], reference: Tensor, mask: Tensor | None, weight: Tensor) -> list[Hessian]:
-    """`weight` is that of the points on the finest scale."""
-    known, one = None if mask is None else mask[None], reference.new_ones(1, dtype=torch.float64)
-    weights = [*[x.scale.level.observe(reference[None], known)[1] for x in sweeps[:-1]], weight]
+def hessians_of(
+    sweeps: Sequence[tasks.Sweep], references: Float[Tensor, "g *grid"], mask: Tensor | None, weight: Tensor
+) -> list[Hessian]:
+    """The mean of the references' on each scale. `weight` is that of the points on the finest scale."""
+    known, one = None if mask is None else mask[None], references.new_ones(1, dtype=torch.float64)
+    weights = [*[x.scale.level.observe(references[:1], known)[1] for x in sweeps[:-1]], weight]
     return [
-        Hessian(Reference(x.scale, reference[None]), x.likelihood, x.prior, w, one)
+        Hessian(Reference(x.scale, references), x.likelihood, x.prior, w, one)
         for x, w in zip(sweeps, weights, strict=True)
     ]
 
