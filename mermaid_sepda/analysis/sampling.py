@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..dynamics.inputs import as_seed, whole
+from ..dynamics.inputs import as_seed, positive, whole
 from ..dynamics.paths import SeededPaths
 from ..dynamics.sampler import Draws, simulate
 from ..errors import InputError
@@ -14,6 +14,7 @@ from ..estimation.carrying import uncarried
 from ..estimation.fit import FittedModel
 from ..geometry.arrays import same_kind
 from ..geometry.spline import Spline
+from ..noise.base import Noise
 from ..noise.fields import FieldNoise
 from .cohort import CohortEffects
 from .subjects import atlas_of
@@ -27,11 +28,24 @@ def sample(fit: FittedModel, count: int, seed: int | None, covariates: Any, appe
     arguments = fit.momentum, fit.grid.spacing, count, seed
     if fit.change is not None and (covariates is not None or appearance):
         raise InputError("A longitudinal fit draws the template's change over time. For a person, use forecast.")
-    if covariates is None and (fit.covariates is None or fit.change is not None):
+    if fit.change is not None:
+        drawn = simulate(fit.template, _noise_over(fit, options.get("time", 1.0)), *arguments, **options)
+    elif covariates is None and fit.covariates is None:
         drawn = simulate(fit.template, fit.noise, *arguments, **options)
     else:
         drawn = _with_covariates(CohortEffects(fit), count, seed, covariates, **options)
     return with_appearance(fit, drawn, options.get("first", 0)) if appearance else drawn
+
+
+def _noise_over(fit: FittedModel, time: float) -> Noise:
+    """People's own rates add variance as the square of the time, and noise only in proportion to it."""
+    assert fit.change is not None
+    if positive(time, "time") == 1:
+        return fit.noise
+    basis, (rate, brownian, _) = atlas_of(fit).basis, fit.change.variances.T
+    return FieldNoise(
+        basis.vectors(fit.change.modes, basis.at_knots), (rate * time + brownian).sqrt(), box=basis.bounds
+    )
 
 
 def _with_covariates(

@@ -23,8 +23,9 @@ from .observations import Observations, whitened
 from .origin import first_reference, structure_of
 from .pose import Poses, undone
 from .regression import Regression
-from .space import bounding_box, layout_basis, pyramid
+from .space import Scale, bounding_box, layout_basis, pyramid
 from .stack import ImageStack
+from .sweeping import Own
 from .template import complete_images
 
 PILOTS = 32
@@ -118,26 +119,42 @@ def _over_time(dataset: Dataset, baselines: ImageStack, noise: Noise, length: fl
         )[0]
     carried, hyperprior = _prior(dataset, noise, momentum, basis)
     references = plain if drift_of(momentum) is None else DriftedBaselines(dataset, baselines, momentum)
+    state, groups, excess = _own_references(dataset, scales, references, hyperprior)
+    groups = _with_poses(groups, dataset, poses, basis)
+    rest, change = common_drift(groups, state.hyperprior.prior, dataset.time), None
+    if dataset.momentum is None:
+        # Whatever registration does to any pair, such as shrinking a thin shape, it does backwards in time too.
+        earlier = (image for batch in baselines.batches() for image in references(batch))
+        backwards = replace(quiet, images=ImageStack(earlier, baselines.name, baselines.like, baselines.mask))
+        back, reversed_groups, _ = _own_references(
+            backwards, scales, partial(complete_images, dataset.images), hyperprior
+        )
+        reversed_groups = _with_poses(reversed_groups, dataset, torch.linalg.inv(poses), basis)
+        both = (rest - common_drift(reversed_groups, back.hyperprior.prior, dataset.time)) / 2
+        drifter = Drifter(dataset.drift_model(momentum))
+        under = drifter.flow.band.read(drifter.displacement(dataset.time), finest.level.axes)
+        momentum, problem = explain(both * dataset.time, under)
+        scatter = basis.vectors(state.velocities[evenly(everyone, PILOTS)], finest.transform.matrices).var(0).sum(0)
+        variance = max(float((scatter * weight).sum() / weight.sum()), (0.01 * min(grid.step)) ** 2)
+        change = MeanChange(problem, momentum, dataset.time, variance, 1 / (2 * len(everyone)))
+    groups = [group.shifted(-rest[None] * group.time) for group in groups]
+    return Observed(groups, state, excess, momentum, carried, region, change)
+
+
+def _own_references(
+    dataset: Dataset, scales: list[Scale], references: Own, hyperprior: Hyperprior
+) -> tuple[Groupwise, list[Observations], Tensor]:
+    """Each subject registered to its own reference, as a group by itself; and the residuals' excess."""
+    everyone, times = range(len(dataset.images)), dataset.times.tolist()
     pilots = evenly(everyone, PILOTS // 2)
     state = descend(dataset, scales, references, hyperprior, pilots, sorted(set(everyone) - set(pilots)))
     state, results = state.swept(tasks.linearise, everyone, progress=partial(_report, dataset))
-    times = dataset.times.tolist()
     groups = [
         Observations([subject], times[subject], *parts[3 * i : 3 * i + 3])
         for batch, (_, *parts) in results
         for i, subject in enumerate(batch)
     ]
-    groups = _with_poses(groups, dataset, poses, basis)
-    rest, change = common_drift(groups, state.hyperprior.prior, dataset.time), None
-    if dataset.momentum is None:
-        drifter = Drifter(dataset.drift_model(momentum))
-        under = drifter.flow.band.read(drifter.displacement(dataset.time), finest.level.axes)
-        momentum, problem = explain(rest * dataset.time, under)
-        scatter = basis.vectors(state.velocities[pilots], finest.transform.matrices).var(0).sum(0)
-        variance = max(float((scatter * weight).sum() / weight.sum()), (0.01 * min(grid.step)) ** 2)
-        change = MeanChange(problem, momentum, dataset.time, variance, 1 / (2 * len(everyone)))
-    groups = [group.shifted(-rest[None] * group.time) for group in groups]
-    return Observed(groups, state, torch.cat([parts[0] for _, parts in results]), momentum, carried, region, change)
+    return state, groups, torch.cat([parts[0] for _, parts in results])
 
 
 def _prior(

@@ -124,7 +124,7 @@ def find_strays(
         placed = one.placed(poses[i : i + 1])
         if flatness(i) > 0.8 > flatness(int(inside.argmax())) + 0.3:
             strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * float(left[i]), 2 * UNUSUAL * usual_left + 0.01):
+        elif _mirrored(one, reference, 2 * UNUSUAL * usual_left + 0.01):
             strays[i] = "it is upside down or mirrored"
         elif _remapped(placed, reference) < (1 if unlike[i] else FAR_BETTER) * FAR_BETTER * left[i]:
             strays[i] = "it has another contrast"
@@ -152,12 +152,13 @@ def _unexplained(thumbnails: Thumbnails, references: Tensor) -> Tensor:
     return 1 - thumbnails.correlations(references).clamp(0, 1).square()
 
 
-def _mirrored(one: Thumbnails, reference: Tensor) -> float:
-    """The least that is left unexplained of any mirror image, once it is aligned."""
+def _mirrored(one: Thumbnails, reference: Tensor, most: float) -> bool:
+    """Whether a mirror image leaves under `most` unexplained, and far less than the image itself, all being aligned."""
     axes = range(1, one.values.dim())
-    flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
+    flips = list(chain.from_iterable(combinations(axes, count) for count in (0, *axes)))
     mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    return float(_unexplained(mirrors.placed(mirrors.aligned(reference, "rigid")), reference).min())
+    left = _unexplained(mirrors.placed(mirrors.aligned(reference, "rigid")), reference)
+    return float(left[1:].min()) < min(FAR_BETTER * float(left[0]), most)
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
