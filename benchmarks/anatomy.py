@@ -2,6 +2,7 @@
 
 import csv
 import os
+from functools import cache
 from pathlib import Path
 
 import nibabel
@@ -32,6 +33,7 @@ def knees():
     return *np.float32(visits), np.array([float(row["years"]) for row in rows])
 
 
+@cache
 def oasis1():
     """Images [196, 208, 176] and their table's rows."""
     rows = _rows("oasis1/subjects.csv")

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from .report.model_figures import plot_variability as plot_variability
     from .report.record import load_noise as load_noise
     from .report.result import load_result as load_result
+    from .report.scores import plot_score as plot_score
+    from .report.studies import plot_effect as plot_effect
     from .report.uncertainty import plot_ellipses as plot_ellipses
     from .report.uncertainty import plot_spectrum as plot_spectrum
     from .uncertainty.posterior import Posterior as Posterior
@@ -57,6 +59,8 @@ _HOMES = {
     "load_fit": "api.fit",
     "plot_ellipses": "report.uncertainty",
     "plot_spectrum": "report.uncertainty",
+    "plot_effect": "report.studies",
+    "plot_score": "report.scores",
     "plot_modes": "report.model_figures",
     "plot_variability": "report.model_figures",
     "Likelihood": "registration.likelihood",

@@ -29,6 +29,10 @@ Align = Annotated[
 Suffix = Annotated[
     str | None, Option(metavar="TEXT", help="Take only scans whose file name or DICOM series ends in this, as T1w.")
 ]
+Fit = Annotated[Path, Argument(help="The folder of an estimate.")]
+Table = Annotated[Path | None, Option(metavar="FILE", help="A spreadsheet with a row for each scan.")]
+Values = Annotated[list[str] | None, Option(metavar="NAME=VALUE,...", help="Of a fit's covariates, as age=70,sex=F.")]
+Regions = Annotated[Path | None, Option(metavar="FILE", help="Labels on the template.  [default: the fit's]")]
 Source = Annotated[Path, Argument(help="The moving image.")]
 Target = Annotated[Path, Argument(help="The fixed image, on whose grid the results lie.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="Labels of the source or template, to deform with it.")]

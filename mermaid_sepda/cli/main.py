@@ -47,6 +47,14 @@ def estimate(
     ] = None,
     no_template: Annotated[bool, Option("--no-template", help="All are subjects: estimate the template.")] = False,
     pairs: Annotated[Path | None, Option(metavar="TABLE", help="Visits: baseline, followup, years.")] = None,
+    table: a.Table = None,
+    covariates: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help="Columns of the table. C(site) takes numbers as categories.")
+    ] = None,
+    times: Annotated[str | None, Option(metavar="NAME", help="The table's column with the time of each visit.")] = None,
+    labels: Annotated[
+        Path | None, Option(metavar="PATH", help="Labels on the template, or a folder of some scans' own labels.")
+    ] = None,
     suffix: a.Suffix = None,
     mask: a.Mask = None,
     noise: a.Noise = None,
@@ -67,15 +75,60 @@ def estimate(
     \b
     sepda estimate TEMPLATE IMAGES... --out DIR
     sepda estimate --no-template IMAGES... --out DIR
+    sepda estimate [IMAGES...] --table FILE --covariates age,sex --out DIR
     sepda estimate --pairs TABLE --out DIR
 
-    A single folder or 4D file needs no --no-template.
+    A single folder or 4D file needs no --no-template. A table with several rows for a subject holds visits.
     """
-    if bool(files) == bool(pairs):
-        raise InputError("Give either a template and images, or --pairs with a table of visits.")
+    if bool(files or table) == bool(pairs):
+        raise InputError("Give either a template and images, or --pairs with a table of visits, or --table.")
+    if (covariates or times) and not table:
+        raise InputError("--covariates and --times name columns, so they need --table.")
     if pairs and no_template:
         raise InputError("--no-template does not go with --pairs, where each baseline is its follow-up's template.")
     _run("estimate", locals())
+
+
+@app.command()
+def score(
+    context: Context,
+    fit: a.Fit,
+    scans: Annotated[list[Path], Argument(help="Image files, folders of them, or 4D files.")],
+    out: a.Out,
+    suffix: a.Suffix = None,
+    table: a.Table = None,
+    covariates: a.Values = None,
+    labels: a.Regions = None,
+    subject_maps: a.SubjectMaps = False,
+    slices: a.Slices = None,
+    scheduler: a.Scheduler = None,
+    format: a.Format = "nii.gz",
+    overwrite: a.Overwrite = False,
+    resume: a.Resume = False,
+) -> None:
+    """Find whether, and where, new scans are abnormal."""
+    _run("score", locals())
+
+
+@app.command()
+def forecast(
+    context: Context,
+    fit: a.Fit,
+    scans: Annotated[list[Path], Argument(help="One person's visits.")],
+    out: a.Out,
+    times: Annotated[str, Option(metavar="T,...", help="Of each visit, in the fit's unit: years unless it says so.")],
+    at: Annotated[float, Option(metavar="T", help="The time to forecast.")],
+    count: Annotated[int, Option(min=2, max=a.MAX_SAMPLES, metavar="N", help="The number of draws.")] = 100,
+    covariates: a.Values = None,
+    labels: a.Regions = None,
+    slices: a.Slices = None,
+    seed: a.Seed = None,
+    format: a.Format = "nii.gz",
+    overwrite: a.Overwrite = False,
+    resume: a.Resume = False,
+) -> None:
+    """Draw one person's future from their visits."""
+    _run("forecast", locals())
 
 
 @app.command()
@@ -87,6 +140,7 @@ def simulate(
     noise: a.Noise = None,
     momentum: a.Momentum = None,
     labels: a.Labels = None,
+    covariates: a.Values = None,
     maps: Annotated[bool, Option("--maps", help="Write each image's displacement field too.")] = False,
     appearance: Annotated[bool, Option("--appearance", help="Add a fit's variation of intensity and texture.")] = False,
     time: Annotated[float, Option(metavar="T", help="How long the flow runs, as for a fit to visits.")] = 1.0,
@@ -199,7 +253,7 @@ def _run(module: str, options: dict[str, Any]) -> None:
 
     context, out, overwrite, resume = (options.pop(name) for name in ("context", "out", "overwrite", "resume"))
     hook.prefer_toolbox()
-    check_device(options["device"])
+    check_device(options.get("device", "cpu"))
     recorded = json.loads(json.dumps({k: v for k, v in options.items() if k != "scheduler"}, default=os.fspath))
     suffix = f".{options.pop('format', 'nii.gz')}"
     folder = ResultFolder(out, context.info_name, overwrite, suffix, resume, recorded)

@@ -1,11 +1,13 @@
 """`sepda simulate`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..analysis.sampling import with_appearance
@@ -23,6 +25,7 @@ from ..report.record import RECORD, describe, plain
 from ..report.result import Result, load_result
 from .cluster import connected
 from .console import finish, progress
+from .covariates import given_covariates
 from .options import SettingsFile, described, labels_on, on_device
 from .remarks import remarks
 from .unused import SMOOTHER
@@ -39,6 +42,7 @@ def run(
     noise: Path | None,
     momentum: Path | None,
     labels: Path | None,
+    covariates: list[str] | None,
     maps: bool,
     appearance: bool,
     time: float,
@@ -62,8 +66,9 @@ def run(
         template, chosen = fit.file("template"), _over_fit(chosen, fit)
         noise = noise or (fit.folder if own.noise.automatic else None)
         momentum = momentum or (None if own.momentum.file else fit.files.get("momentum"))
-    if appearance and fit is None:
-        raise InputError("--appearance needs the folder of an estimate.")
+    whole = fit is not None and noise == fit.folder and momentum == fit.files.get("momentum")
+    if (appearance and fit is None) or (covariates and not whole):
+        raise InputError("--appearance and --covariates need the folder of an estimate, with its own noise and drift.")
     sampling = chosen.sections().sampling
     count, seed = count or sampling.count, chosen.seed(seed)
     names = [f"sample_{i:0{max(4, len(str(count - 1)))}}" for i in range(count)]
@@ -87,9 +92,14 @@ def run(
     drift = chosen.momentum(momentum, geometry)
     regions = None if labels is None else on_device(labels_on(labels, scan, notes), device)
     options: dict[str, Any] = {"kernel": chosen.kernel(grid), "time": time, "steps": sampling.steps}
-    model = None if fit is None or (fit.record["version"] == 1 and not appearance) else load_fit(fit.folder)
+    model = (
+        None if fit is None or (fit.record["version"] == 1 and not (appearance or covariates)) else load_fit(fit.folder)
+    )
     if model is not None and not chosen.model.get("forward_model", {}).get("smoother"):
         options["kernel"] = model.kernel
+    draw: Any = partial(simulate, image, fields, drift, grid.spacing, **options)
+    if model is not None and whole and (covariates or model.covariates or model.change):
+        draw = partial(model.sample, covariates=given_covariates(model, covariates), **options)
     inputs = {"template": template, "noise": noise, "momentum": momentum, "labels": labels}
     record = describe("simulate", geometry, fields, inputs, settings=chosen.model, seed=seed, count=count, time=time)
     if "file" in record["noise"]:  # the fields stay where they are
@@ -103,10 +113,12 @@ def run(
     with connected(scheduler) as client, progress("Simulating") as report:
         for first in range(start, count, batch):
             size = min(batch, count - first)
-            drawn: Any = simulate(image, fields, drift, grid.spacing, size, seed, first=first, client=client, **options)
+            drawn: Any = draw(size, seed, first=first, client=client)
             if model is not None and appearance:
                 drawn = with_appearance(model, drawn, first)
-            for i, (sample, map) in enumerate(zip(drawn.images, drawn.maps, strict=True), first):
+            for i, (sample, map) in enumerate(
+                zip(drawn.images, torch.as_tensor(drawn.maps).to(image), strict=True), first
+            ):
                 write_image(folder.image(f"images/{names[i]}"), plain(sample), geometry)
                 if maps:
                     write_map(folder.field(f"displacements/{names[i]}", geometry), plain(map), geometry)

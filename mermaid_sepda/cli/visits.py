@@ -30,8 +30,8 @@ class Visits:
 
 def read_pairs(path: Path) -> Visits:
     """File names are relative to the table. The interval's column names its unit, or each visit has a date."""
-    table = read_table(path, lambda names: all(_named(names, FILE, visit) for visit in VISITS), EXPECTED)
-    baselines, followups = (_files(table, _named(table.header, FILE, visit)) for visit in VISITS)
+    table = read_table(path, lambda names: all(named(names, FILE, visit) for visit in VISITS), EXPECTED)
+    baselines, followups = (files_in(table, named(table.header, FILE, visit)) for visit in VISITS)
     (intervals, unit), seen = _intervals(table), set()
     for (line, interval), *pair in zip(intervals.items(), baselines, followups, strict=True):
         if not 0 < interval * YEARS[unit] < LONGEST:
@@ -42,13 +42,13 @@ def read_pairs(path: Path) -> Visits:
     return Visits(baselines, followups, [interval * YEARS[unit] for interval in intervals.values()])
 
 
-def _named(header: Sequence[str], filler: str, word: str) -> list[str]:
+def named(header: Sequence[str], filler: str, word: str) -> list[str]:
     """The columns whose name is `word`, or else `word` among `filler`."""
     exact = [name for name in header if re.fullmatch(word, name)]
     return exact or [name for name in header if re.fullmatch(f"{filler}({word}){filler}", name)]
 
 
-def _files(table: Table, columns: list[str]) -> list[Path]:
+def files_in(table: Table, columns: list[str]) -> list[Path]:
     if len(set(columns)) > 1:
         raise InputError(f"{table.path} has the columns {' and '.join(columns)}, where one is needed.")
     found = []
@@ -62,12 +62,12 @@ def _files(table: Table, columns: list[str]) -> list[Path]:
 
 
 def _intervals(table: Table) -> tuple[dict[int, float], str]:
-    spans = [(name, unit) for unit, word in UNITS.items() for name in _named(table.header, SPAN, word)]
+    spans = [(name, unit) for unit, word in UNITS.items() for name in named(table.header, SPAN, word)]
     spans = [span for span in spans if span[0] in YEARS] or spans
     if len(spans) == 1:
         name, unit = spans[0]
         return table.numbers(name, LONGEST / YEARS[unit]), unit
-    dates = [_named(table.header, "(scan|visit|of|mri|at)*", f"{v}(scan|visit)?date|date(of|at)?{v}") for v in VISITS]
+    dates = [named(table.header, "(scan|visit|of|mri|at)*", f"{v}(scan|visit)?date|date(of|at)?{v}") for v in VISITS]
     if any(len(names) != 1 for names in dates):
         raise InputError(f"{table.path} needs {EXPECTED}.")
     first, second = table.dates(dates[0][0], dates[1][0])

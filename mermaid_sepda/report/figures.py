@@ -53,12 +53,13 @@ def plot_maps(
     *,
     through: Sequence[int] | None = None,
     across: int | None = None,
-    signed: bool = False,
+    signed: bool | float = False,
 ) -> Figure:
     """Scalar maps on one colour scale and one scale of length, within `region` only, and with grey for NaN.
 
     The edges of `anatomy` are drawn over them as thin lines, which leave the colours true. A volume is cut `through`
-    a voxel, or else through the middle. Slices stand `across` to a row. `signed` centres the colours on zero.
+    a voxel, or else through the middle. Slices stand `across` to a row. `signed` centres the colours on zero;
+    a number is their least range.
     """
     shown = np.ones(geometry.shape, bool) if region is None else region
     values = np.concatenate([field[shown & np.isfinite(field)] for field in maps.values()] + [np.zeros(1)])
@@ -71,6 +72,7 @@ def plot_maps(
     at = [i - part.start for i, part in zip(middle, box, strict=True)]
     sizes = abs(values) if signed else values
     high = float(np.quantile(sizes[sizes >= sizes.mean()], 0.998)) or 1.0
+    high = high if isinstance(signed, bool) else max(high, signed)
     low = -high if signed else float(values.min())
     views = [planes(np.where(shown, field, np.nan)[box], geometry, at) for field in maps.values()]
     under = None if anatomy is None else planes(anatomy[box], geometry, at)

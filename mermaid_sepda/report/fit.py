@@ -1,8 +1,5 @@
 """A noise fit as images, tables and figures, in physical units."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +16,15 @@ from ..noise.families import RadialNoise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
 from .figures import plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
 from .folder import ResultFolder
-from .model_figures import Through, anatomy_of, geometry_for, plot_check, plot_modes, plot_variability
+from .model_figures import Findings, Presentation, anatomy_of, geometry_for, plot_check, plot_modes, plot_variability
 from .record import MODEL, describe, plain
+from .studies import add_change, add_effects
 
 TITLE = "Variability of a cohort"
 WRITTEN_MODES, MODE_VOXELS = 10, 2**24
 """As images, and fewer if together they would have more voxels. The model file has them all."""
 EXAMPLES = {2: 4, 3: 1}
 """Drawn subjects in the report, and as many real ones."""
-
-Findings = tuple[dict[str, str], dict[str, Any]]
-"""In words, and as numbers for the record."""
-
-
-@dataclass(frozen=True)
-class Presentation:
-    """`names` are those of the images, `examples` a few of them, and `yearly` says that time is in years."""
-
-    geometry: Geometry
-    names: Sequence[str]
-    examples: Sequence[NDArray[Any]] = ()
-    through: Through = None
-    yearly: bool = False
-
-    @property
-    def short_names(self) -> list[str]:
-        start = os.path.commonpath([os.path.abspath(os.path.dirname(name)) for name in self.names])
-        return [os.path.relpath(name, start) for name in self.names]
 
 
 def save_fit(fit: FittedModel, path: Path, geometry: Geometry | None, overwrite: bool) -> None:
@@ -82,7 +61,7 @@ def add_fit(folder: ResultFolder, fit: FittedModel, shown: Presentation) -> Find
     np.savez(folder.file(MODEL), **to_arrays(fit))  # type: ignore[arg-type]
     findings: dict[str, str] = {}
     figures = {"subjects": fit.count}
-    for part in (_add_variability, _add_modes, _add_draws, _add_diagnostics, _add_subjects):
+    for part in (add_effects, add_change, _add_variability, _add_modes, _add_draws, _add_diagnostics, _add_subjects):
         words, numbers = part(folder, fit, shown)
         findings |= words
         figures |= numbers
@@ -105,7 +84,7 @@ def _add_variability(folder: ResultFolder, fit: FittedModel, shown: Presentation
 
     figure = plot_maps({"Template": template}, geometry, "intensity", colours="gray", through=shown.through)
     folder.add_figure("template.png", figure, "The anatomy that every subject is a deformation of.")
-    unit = geometry.unit + " after a year" * shown.yearly
+    unit = geometry.unit + f" after {shown.unit_time}" * (shown.yearly or fit.change is not None)
     caption = (
         "How far a point of the template moves at random between subjects: the standard deviation along an axis, "
         "between its 95% limits. Lines are the template's edges. Grey is not measured."
@@ -138,7 +117,9 @@ def _add_modes(folder: ResultFolder, fit: FittedModel, shown: Presentation) -> F
     )
     folder.add_figure("modes.png", plot_modes(fit, geometry, shown.through), caption)
     count, constrained = plain(fit.constrained).size, plain(fit.constrained).sum()
-    if fit.rank is None:
+    if fit.change is not None:
+        words = f"{count} learned fields of the change that lasts"
+    elif fit.rank is None:
         words = f"{count} amplitudes, {constrained} of them constrained by the images"
     else:
         words = f"{count} learned fields, from {fit.rank} components of the cohort and a smooth remainder"

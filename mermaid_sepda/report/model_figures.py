@@ -1,6 +1,8 @@
 """The figures of a fitted model. Each takes the `geometry` of the fit's grid, and a voxel to cut volumes `through`."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,32 @@ SHOWN_CELLS, SQUARINGS = {2: 400, 3: 96}, 5
 """Along the longest side of the lattice on which a mode's flow is found, by scaling and squaring."""
 
 Through = Sequence[int] | None
+Findings = tuple[dict[str, str], dict[str, Any]]
+"""In words, and as numbers for the record."""
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """`names` are those of the images, `examples` a few of them, and `yearly` says that time is in years."""
+
+    geometry: Geometry
+    names: Sequence[str]
+    examples: Sequence[NDArray[Any]] = ()
+    through: Through = None
+    yearly: bool = False
+
+    @property
+    def short_names(self) -> list[str]:
+        start = os.path.commonpath([os.path.abspath(os.path.dirname(name)) for name in self.names])
+        return [os.path.relpath(name, start) for name in self.names]
+
+    @property
+    def unit_time(self) -> str:
+        return "a year" if self.yearly else "a unit of time"
+
+    @property
+    def per_time(self) -> str:
+        return "per year" if self.yearly else "per unit of time"
 
 
 def geometry_for(fit: FittedModel, geometry: Geometry | None) -> Geometry:

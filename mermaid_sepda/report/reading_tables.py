@@ -74,6 +74,10 @@ class Table:
         return InputError(f"{self.path}, line {line}: {name} is {self.texts(name, True)[line]!r}, {advice}")
 
 
+def column_name(heading: Any) -> str:
+    return re.sub(r"[\W_]", "", str(heading).lower())
+
+
 def read_text(path: Path) -> str:
     """From UTF-8, UTF-16 or Windows-1252, with any line ends."""
     from bs4 import UnicodeDammit
@@ -90,7 +94,7 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], expected:
     for delimiter, cells in _sheets(path) if workbook else _splits(path):
         rows = {n: [c.strip() if isinstance(c, str) else c for c in row] for n, row in enumerate(cells, 1)}
         for start, names in rows.items():
-            if is_header(header := [re.sub(r"[\W_]", "", str(name).lower()) for name in names]):
+            if is_header(header := list(map(column_name, names))):
                 body = {n: row for n, row in rows.items() if n > start and row != names and _has_data(row)}
                 tables.append(Table(path, header, body, delimiter))
                 break
