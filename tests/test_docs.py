@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from demos import practice_study
 from mermaid_sepda.cli.main import app
 from mermaid_sepda.plugin import image_io as io
 from tests.cli_cases import GEOMETRY, furnish
@@ -39,6 +40,7 @@ def files(tmp_path_factory):
     visits = [f"template.nii.gz,scans/sample_{i:04}.nii.gz,1" for i in range(SUBJECTS)]
     (home / "visits.csv").write_text("\n".join(["baseline,followup,years", *visits]))
     (home / "points.csv").write_text("name,col,row\nfront,30,22\nback,36,41\n")
+    practice_study.main(home / "study")
     return home
 
 

@@ -19,11 +19,13 @@ from ..estimation.pose import pose_fields
 from ..geometry import separable
 from ..registration.prior import LowRankPrior
 
-WIDTHS = (1.2, 2.0, 3.2)
+WIDTHS = (1.5, 2.2, 3.2)
 """Of the patterns, in gaps between knots. A change between two of them keeps over nine tenths of its z."""
 RANK = 2
 """Components of C that span the whole anatomy. The rest are localised."""
-STATIONARY = 0.3
+FINENESS = 1.6
+"""Of the windows of C. A test needs the ties between near neighbours, which small windows estimate best."""
+STATIONARY = 0.5
 """The share of the subjects' mean spectrum that is added to C, for what no subject happened to show."""
 
 
@@ -35,7 +37,7 @@ class LocalTests:
         """C, from velocities of mean zero. It gives the pose so wide a variance that it has no part in any test."""
         basis = self.atlas.basis
         subjects = basis.vectors(residuals, basis.at_knots) / len(residuals) ** 0.5
-        sample = Sample(subjects, subjects[:0], self.atlas.metric)
+        sample = Sample(subjects, subjects[:0], self.atlas.metric, FINENESS)
         fields = basis.adjoint(torch.cat(sample.fields(sample.threshold(RANK))), basis.at_knots).flatten(1)
         shells = Hyperprior.of(basis).shells
         spectrum = (shells @ residuals.double().square().mean(0) / shells.sum(1)) @ shells

@@ -20,8 +20,8 @@ FOLDS = 6
 """Each covariance then lacks a sixth of the subjects, which makes the test a little cautious."""
 MOST_CALIBRATED = 600
 """Subjects whose statistics make the null distribution. They give a 5% limit to better than 1%."""
-SHIFT_HANDICAP = 0.5
-"""In z. Shifts are three times as many tests as dilations, and this keeps them to about a third of the false alarms."""
+SHIFT_HANDICAP = 0.8
+"""In z. Shifts are three times as many tests as dilations, and this keeps them to a small part of the false alarms."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,7 +62,8 @@ def _with_covariates(
     model = replace(cohort.atlas.drift, noise=fit.noise, time=options.get("time", 1.0))
     random = SeededPaths(model, seed, whole(steps, "steps", 1, 4096), indices).draw(seed, indices)
     fixed = design[:, None, 1:].expand(-1, steps, -1) / steps
-    fields = uncarried(cohort.atlas.drift, basis, -basis.vectors(cohort.coefficients[1:], basis.at_knots))[0]
+    effects = (cohort.coefficients + cohort.regression.coefficients(cohort.shrinkage))[1:]
+    fields = uncarried(cohort.atlas.drift, basis, -basis.vectors(effects, basis.at_knots))[0]
     noise, increments = (
         fit.noise + FieldNoise(fields, box=basis.bounds),
         torch.cat([random * cohort.spread(design)[:, None, None], fixed], 2),

@@ -20,13 +20,16 @@ def candidates(images: Sequence[str], names: Mapping[Key, str], home: Path) -> l
 
     A name fits if it is the image's path from `home`, or else if its words stand together in that path: the nearer
     the file's own name and the more of them, the better. So "sub-7" fits sub-07/anat/T1.nii, but not sub-17.nii.
+    A path from another machine fits by its last folder and its file.
     """
-    paths, runs = defaultdict(list), defaultdict(list)
+    paths, runs, ends = defaultdict(list), defaultdict(list), defaultdict(list)
     for key, name in names.items():
         if path := Path(name.replace("\\", "/")).parts:
             paths[home.joinpath(*path).resolve()].append(key)
             runs[_words(path)].append(key)
-    return [paths.get(Path(image).resolve()) or _by_words(Path(image).absolute().parts, runs) for image in images]
+            ends[_words(path[-2:])].append(key)
+    places = [Path(image).absolute().parts for image in images]
+    return [paths.get(Path(*x).resolve()) or _by_words(x, runs) or ends.get(_words(x[-2:]), []) for x in places]
 
 
 def _by_words(parts: Sequence[str], runs: Mapping[tuple[str, ...], list[Key]]) -> list[Key]:

@@ -51,6 +51,8 @@ class Sample:
     subjects: Fields
     unseen: Fields
     metric: Float[Tensor, "d d *knots"]
+    fineness: float = 1.0
+    """Times the usual number of windows along a side. The remainder's fields grow as the square of it."""
 
     @cached_property
     def components(self) -> tuple[Float[Tensor, " k"], Fields]:
@@ -75,7 +77,7 @@ class Sample:
         parts: list[Tensor] = []
         for place, window in self._windows:
             local = principal(rest[place] * window, self.metric[place])[1]
-            count = min(len(local), REMAINDER_FIELDS // len(self._windows))
+            count = min(len(local), int(REMAINDER_FIELDS * self.fineness**2) // len(self._windows))
             turns, signs = torch.arange(len(local)), np.random.default_rng(len(parts)).choice([-1.0, 1.0], len(local))
             # The leading half stay as they are.
             slots = torch.where(turns < count, turns, count - 1 - turns % max(1, count // 2))
@@ -89,7 +91,7 @@ class Sample:
         """Each one's index into the fields, and its values there: cosine arcs that overlap by half."""
         shape, along = self.metric.shape[2:], []
         for knots in shape:
-            count = max(2, round(WINDOWS[len(shape)] * knots / max(shape)))
+            count = max(2, round(self.fineness * WINDOWS[len(shape)] * knots / max(shape)))
             offsets = np.linspace(-0.25, count - 0.75, knots).clip(0, count - 1) - np.arange(count)[:, None]
             spans = [np.flatnonzero(abs(x) < 1) for x in offsets]
             along.append(

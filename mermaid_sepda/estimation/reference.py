@@ -18,6 +18,9 @@ from ..registration.problem import Images, Problem
 from ..solvers.cholesky import BlockCholesky
 from .space import Scale
 
+WIDENING = 16
+"""For a mean as large as a subject's own variation, the bias that is left is then an eighth of its standard error."""
+
 
 class Reference:
     """One standardised image `[1, *grid]` for all subjects, or one for each, as a scale sees it."""
@@ -125,15 +128,15 @@ class Hessian:
         return self.factor.solve(self.apply_information(rows))[:, :size].unflatten(0, (count, -1)).mean(0)
 
     def unshrunk(self, moves: Float[Tensor, "n moving"], count: int) -> Float[Tensor, "n moving"]:
-        """Most probable velocities, to first order as they would be under a prior `count` times as wide:
+        """Most probable velocities, to first order as they would be under a prior w = `WIDENING` `count` as wide:
 
-            (H + P / count)^-1 (H + P) v.
+            (H + P / w)^-1 (H + P) v.
 
         The prior that suits one subject would bias the mean of `count` of them towards zero.
         """
-        size, wider = moves.shape[1], replace(self, spread=self.spread * count)
+        size, wider = moves.shape[1], replace(self, spread=self.spread * WIDENING * count)
         pulls = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
-        return moves + (1 - 1 / count) * wider.factor.solve(pulls)[:, :size]
+        return moves + (1 - 1 / (WIDENING * count)) * wider.factor.solve(pulls)[:, :size]
 
     def draws(self, count: int) -> Float[Tensor, "g*count size"]:
         """From a subject's posterior, less its mean. They are the same at every call."""
