@@ -17,7 +17,7 @@ from itertools import product
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -34,6 +34,8 @@ MOST_RANK = 200
 """Further components go to the remainder."""
 BACKGROUND = 1e-3
 """The weight of a knot away from the anatomy, where the velocity is only a guess."""
+JUDGED_VALUES = 800
+"""Of a field, between which the covariances of the ranks are compared."""
 RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 """Those that are tried. The score is flat enough between them."""
 
@@ -71,6 +73,13 @@ class Sample:
         rank = int((values > threshold).sum())
         rest = torch.cat([components * given_up.sqrt(), self.unseen])
         return (components * (1 - given_up).sqrt())[:rank], self._remainder(rest)
+
+    def taper(self, index: Int[Tensor, " m"]) -> Float[Tensor, "m m"]:
+        """Between these values of a flattened field."""
+        windows = self.metric.new_zeros(len(self._windows), *self.metric.shape[1:])
+        for row, (place, window) in zip(windows.split(1), self._windows, strict=True):
+            row[place] = window
+        return windows.flatten(1)[:, index].T @ windows.flatten(1)[:, index]
 
     def _remainder(self, rest: Fields) -> Fields:
         """Each window's own principal components. Those past its share are folded into the others with random signs."""
@@ -123,12 +132,22 @@ def best_threshold(training: Sample, held_out: Fields) -> float:
     Of those within a standard error of the nearest, the one that shrinks least is taken: a real component that is
     spread over the windows is a worse fault than a chance one that is kept.
     """
-    judges = measure(held_out, training.metric)
-    thresholds = [training.threshold(rank) for rank in RANKS if rank < max(1, len(training.components[0]))]
+    values, components = training.components
+    judges, own, unseen = (measure(x, training.metric) for x in (held_out, components, training.unseen))
+    thresholds = [training.threshold(rank) for rank in RANKS if rank < max(1, len(values))]
+    # The distance is a sum over pairs of values, so evenly spread shares of the variance stand for all of it.
+    variances = own.square().sum(0) + unseen.square().sum(0) + 1e-30
+    marks = (torch.arange(JUDGED_VALUES).to(own) + 0.5) / JUDGED_VALUES * variances.sum()
+    some, repeats = (
+        torch.searchsorted(variances.cumsum(0), marks).clamp_max(len(variances) - 1).unique(return_counts=True)
+    )
+    judges, own, unseen = (x[:, some] * (repeats / variances[some]).sqrt() for x in (judges, own, unseen))
+    taper, whole, hidden = training.taper(some), own.T @ own, unseen.T @ unseen
 
     def distances(threshold: float) -> Float[Tensor, " judges"]:
-        rows = measure(torch.cat(training.fields(threshold)), training.metric)
-        return (rows @ rows.T).square().sum() - 2 * len(judges) * (rows @ judges.T).square().sum(0)
+        given_up = own * (threshold / values).clamp_max(1)[:, None]
+        covariance = torch.addcmul(whole - (rest := given_up.T @ given_up), taper, rest + hidden)
+        return covariance.square().sum() - 2 * len(judges) * (judges @ covariance * judges).sum(1)
 
     scores = torch.stack([distances(threshold) for threshold in thresholds])
     losses = scores - scores[scores.mean(1).argmin()]

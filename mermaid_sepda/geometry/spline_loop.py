@@ -73,14 +73,14 @@ def _keep(block: Any, at: int, four: Any, factor: Any) -> None:
     block[i + gap + gap], block[i + gap + gap + gap] = four[2] * factor, four[3] * factor
 
 
-def _cached(compiled: Any) -> Any:
+def cached(compiled: Any) -> Any:
     """Keeps the machine code on disk, if there is a folder to write to. In a container there may be none."""
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
 
 
-@_cached
+@cached
 @numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
 def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: int, stop: int) -> None:
     """Fills `out[:, :, start:stop]` with the value and then the slopes. `len(shape)` is fixed at compile time.

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from ..geometry import separable
 from ..geometry.basis import Basis
 from ..geometry.grid import Axes, mesh, per_axis
+from ..geometry.squaring import read_linearly, squared, squared_adjoint
 from .transform import Transform, Warp
 
 SQUARINGS = 4
@@ -54,24 +54,15 @@ class SplineVelocity(Transform):
         """The inverse maps: exp(-v), or for a displacement the limit of a damped fixed-point iteration."""
         if self.flows:
             return self(-unknowns).points
-        forward = self.basis.vectors(unknowns, self._at_nodes)
+        forward = self.on_nodes(unknowns)
         back = -forward
         for _ in range(8):
-            back = back.lerp(-self._read(forward, back), 0.6)
-        return separable.apply(self._to_points, back).add_(self.positions)
+            back = back.lerp(-read_linearly(forward, back), 0.6)
+        return separable.apply(self._to_points, back.mul_(self._gaps)).add_(self.positions)
 
-    def excess(self, velocity: Float[Tensor, "n d *nodes"]) -> Float[Tensor, "n d *nodes"]:
-        """exp(v) - id - v."""
-        moved = velocity / 2**SQUARINGS
-        for _ in range(SQUARINGS):
-            moved = moved + self._read(moved, moved)
-        return moved - velocity
-
-    def _read(self, field: Tensor, displacement: Tensor) -> Tensor:
-        """A field on the nodes, at the displaced nodes."""
-        corners, scale = self._frame
-        where = torch.addcmul(corners, displacement, scale).flip(1).movedim(1, -1)
-        return grid_sample(field, where, padding_mode="border", align_corners=True)
+    def on_nodes(self, unknowns: Float[Tensor, "n size"]) -> Float[Tensor, "n d *nodes"]:
+        """In steps between them."""
+        return self.basis.vectors(unknowns, self._at_nodes).div_(self._gaps)
 
     def _held(self, matrices: list[Tensor]) -> list[Tensor]:
         if not self.flows:
@@ -98,11 +89,8 @@ class SplineVelocity(Transform):
         return separable.tensors([separable.spline_within(*part) for part in parts], self.basis.like)
 
     @cached_property
-    def _frame(self) -> tuple[Tensor, Tensor]:
-        """The nodes in `grid_sample`'s coordinates, and the factors from units to those."""
-        like = self.basis.like
-        scale = per_axis([2 / (high - low) for low, high in self.basis.bounds], like)
-        return mesh([np.linspace(-1.0, 1.0, m) for m in self._nodes], like), scale
+    def _gaps(self) -> Tensor:
+        return per_axis((np.diff(self.basis.bounds)[:, 0] / np.subtract(self._nodes, 1)).tolist(), self.basis.like)
 
 
 class _Displacement(Warp):
@@ -120,13 +108,14 @@ class _Displacement(Warp):
 class _Flow(_Displacement):
     def __init__(self, transform: SplineVelocity, unknowns: Tensor) -> None:
         super().__init__(transform, unknowns)
-        self.unknowns, self.velocity = unknowns, transform.basis.vectors(unknowns, transform._at_nodes)
-        with torch.enable_grad():
-            self.excess = transform.excess(self.velocity.requires_grad_())
-        self.points += separable.apply(transform._to_points, self.excess.detach())
+        self.unknowns, velocity = unknowns, transform.on_nodes(unknowns)
+        self.stages = [velocity / 2**SQUARINGS]
+        for _ in range(SQUARINGS):
+            self.stages.append(squared(self.stages[-1]))
+        self.points += separable.apply(transform._to_points, self.stages.pop().sub_(velocity).mul_(transform._gaps))
 
     def jvp(self, changes: Tensor) -> Tensor:
-        """By central differences, since torch's interpolation has no forward derivative."""
+        """By central differences, which only tests need."""
         size = torch.finfo(changes.dtype).eps ** (1 / 3) * self.transform.basis.pitch
         step = size / super().jvp(changes).flatten(1).abs().amax(1, keepdim=True).clamp_min(1e-30)
         ahead, behind = (self.transform(self.unknowns + sign * step * changes).points for sign in (1, -1))
@@ -134,6 +123,8 @@ class _Flow(_Displacement):
 
     def vjp(self, forces: Tensor) -> Tensor:
         transform = self.transform
-        on_nodes = separable.apply(separable.transposed(transform._to_points), forces)
-        (to_velocity,) = torch.autograd.grad(self.excess, self.velocity, on_nodes, retain_graph=True)
-        return super().vjp(forces) + transform.basis.adjoint(to_velocity, transform._at_nodes).flatten(1)
+        pulled = on_nodes = separable.apply(separable.transposed(transform._to_points), forces).mul_(transform._gaps)
+        for stage in reversed(self.stages):
+            pulled = squared_adjoint(stage, pulled)
+        pulled = pulled.div_(2**SQUARINGS).sub_(on_nodes).div_(transform._gaps)
+        return super().vjp(forces) + transform.basis.adjoint(pulled, transform._at_nodes).flatten(1)
