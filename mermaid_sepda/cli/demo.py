@@ -1,12 +1,14 @@
 """`sepda demo`: a cohort with known noise, fitted by mermaid's own optimizer with the model `sepda_moment`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..api.results import fitted_noise, noise_fit
 from ..dynamics.sampler import simulate
 from ..errors import InputError
 from ..geometry.foreground import foreground
@@ -15,6 +17,7 @@ from ..noise.base import Noise
 from ..noise.covariance import field_covariance
 from ..noise.families import GaussianNoise
 from ..noise.lattices import hexagonal_lattice
+from ..plugin.driving import run_in_mermaid
 from ..plugin.image_io import Cohort, read_image, write_image, write_vectors
 from ..plugin.sections import ROOT
 from ..registration.register import register
@@ -25,7 +28,6 @@ from ..report.record import describe, plain
 from ..report.tables import aligned
 from .console import finish
 from .options import SettingsFile, described, on_device
-from .pairing import fit_in_mermaid
 from .remarks import remarks
 from .unused import SMOOTHER
 
@@ -78,7 +80,8 @@ def run(
     started = time.perf_counter()
     images = plain(simulate(image, truth, momentum, grid.spacing, count, seed, kernel=kernel).images)
     simulated = time.perf_counter()
-    fit = fit_in_mermaid(template, images, truth.with_amplitudes(None), momentum, grid, chosen.model)
+    pair = run_in_mermaid(template, images, truth.with_amplitudes(None), momentum, grid, chosen.model)
+    fit = replace(noise_fit(pair), noise=fitted_noise(pair))
     seconds = simulated - started, time.perf_counter() - simulated
 
     unit, true, fitted = geometry.unit, truth.amplitudes * grid.scale, plain(fit.noise.amplitudes) * grid.scale

@@ -1,22 +1,19 @@
 """Runs `sepda_moment` as a mermaid script would, for the demo."""
 
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..api.fit import Fit
-from ..api.results import fitted_noise, noise_fit
 from ..geometry.grid import Grid
 from ..noise.base import Noise
-from ..plugin.quiet import quiet
-from ..plugin.settings import NoiseSettings
+from .quiet import quiet
+from .settings import NoiseSettings
 
 
-def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid, model: dict[str, Any]) -> Fit:
-    """The amplitudes of `layout` on which mermaid's optimizer ends, with the drift known.
+def run_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, grid: Grid, model: dict[str, Any]) -> Any:
+    """The finished `RegisterImagePair` that has fitted the amplitudes of `layout`, with the drift known.
 
     `model` is the JSON value of `model.registration_model`, of which the smoother counts.
     """
@@ -32,4 +29,4 @@ def fit_in_mermaid(template: Any, images: Any, layout: Noise, momentum: Any, gri
             pair.set_model_parameters({"m": torch.as_tensor(momentum).float()[None]})
         source, targets = template[None, None], images[:, None]
         pair.register_images(source, targets, np.array(grid.step), "sepda_moment", params=params, visualize_step=None)
-        return replace(noise_fit(pair), noise=fitted_noise(pair))
+        return pair
