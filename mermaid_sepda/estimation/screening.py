@@ -17,15 +17,21 @@ from .stack import ImageStack
 SAME, NEARLY_SAME = 1e-5, 0.02
 """A copy differs by rounding: under the first in standard deviations, or the second of the usual nearest distance."""
 SAMPLE = 48
-"""Images from which the typical one is chosen."""
+"""Images from which the typical one is chosen. The mean of half of them has a twenty-fourth of one's variance."""
 UNUSUAL, POOR = 2.5, 0.3
 """An image is looked at closely if its reference leaves this many times the usual share unexplained, or this share."""
+SLIGHT = 0.01
+"""Of an image's variance. Interpolation alone can leave this much, so it is never unusual."""
+MASK_FLAT, FLATTER = 0.8, 0.3
+"""A mask repeats its neighbour's value at over the first share of its voxels, and the typical scan at far fewer."""
 UNLIKE = 0.3
 """Of the usual correlation inside the anatomy. The most extreme of 346 ageing brains keep more."""
 FAR_BETTER = 0.6
 """A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch."""
 SCATTERED = 0.25
 """If more of the subjects have large poses, none of them is a fit reference, and all are aligned to their mean."""
+UNDERSHOOT = 0.7
+"""One linear step falls short of a large pose, so a pose of this share of `LARGE` is worked out in full."""
 OUTLYING = 4.0
 """Times the median pose. Deformation alone gives one subject in 60,000 so large a rigid part."""
 
@@ -96,8 +102,8 @@ def find_poses(
     anatomy, left = thumbnails.anatomy(references.mean(0, keepdim=True)), _unexplained(thumbnails, references)
     if len(references) == 1 and motion == "rigid":
         poses = thumbnails.first_order(references)
-        doubtful = left > min(POOR, UNUSUAL * (usual or float(left.quantile(0.25))) + 0.01)
-        if (doubtful := doubtful | (thumbnails.sizes(poses, anatomy) > 0.7 * LARGE)).any():
+        doubtful = left > min(POOR, _unusual(usual or float(left.quantile(0.25))))
+        if (doubtful := doubtful | (thumbnails.sizes(poses, anatomy) > UNDERSHOOT * LARGE)).any():
             poses[doubtful] = thumbnails[doubtful].aligned(references, motion)
     else:
         poses, doubtful = thumbnails.aligned(references, motion), torch.ones_like(left, dtype=torch.bool)
@@ -117,19 +123,24 @@ def find_strays(
     """Images that are no deformed copy of their reference, and why. `usual` is what `resemblance` typically gives."""
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
-    unlike = (inside < UNLIKE * usual_inside) & (usual_inside > UNLIKE)
-    strays = {}
-    for i in ((left > UNUSUAL * usual_left + 0.01) | unlike).nonzero().flatten().tolist():
-        one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
-        placed = one.placed(poses[i : i + 1])
-        if flatness(i) > 0.8 > flatness(int(inside.argmax())) + 0.3:
+    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
+    for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
+        # Mirror images are aligned, so this one must be too, or a small pose would pass for a mirroring.
+        twice, reference = thumbnails[[i, i]], references[[i if len(references) > 1 else 0]]
+        placings = torch.cat([poses[i : i + 1], twice[[0]].aligned(reference, "rigid")])
+        lefts, insides = resemblance(twice, reference, placings)
+        own, best = float(lefts.min()), int(lefts.argmin())
+        placed, unlike = twice.placed(placings)[[best]], bool(insides[best] < least_inside)
+        if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
             strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * float(left[i]), 2 * UNUSUAL * usual_left + 0.01):
+        elif own <= _unusual(usual_left) and not unlike:
+            continue
+        elif _mirrored(twice[[0]], reference) < min(FAR_BETTER * own, _unusual(2 * usual_left)):
             strays[i] = "it is upside down or mirrored"
-        elif _remapped(placed, reference) < (1 if unlike[i] else FAR_BETTER) * FAR_BETTER * left[i]:
+        elif _remapped(placed, reference) < (1 if unlike else FAR_BETTER) * FAR_BETTER * own:
             strays[i] = "it has another contrast"
-        elif unlike[i]:
-            strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
+        elif unlike:
+            strays[i] = "it has another contrast" if insides[best] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
 
@@ -146,6 +157,10 @@ def flatness(stack: ImageStack, index: int) -> float:
     image = stack.raw([index])[0]
     counted = image[1:] > image.nan_to_num(torch.inf).min()
     return float(((image[1:] == image[:-1]) & counted).sum() / counted.sum().clamp_min(1))
+
+
+def _unusual(usual: float) -> float:
+    return UNUSUAL * usual + SLIGHT
 
 
 def _unexplained(thumbnails: Thumbnails, references: Tensor) -> Tensor:
