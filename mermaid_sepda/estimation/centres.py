@@ -17,7 +17,7 @@ from ..noise.lattices import hexagonal_lattice
 from ..solvers.bounded import scipy_lbfgs
 from .design import Design, VarianceStructure, carry, still_columns
 from .marginal import Parameters
-from .mixed import MixedModel
+from .mixed import ROUGHLY, MixedModel
 from .observations import Observations
 
 ROUNDS, ITERATIONS = 5, 80
@@ -71,7 +71,7 @@ def _improve(
     assert isinstance(noise, RadialNoise)
     design = carry(model, basis).design(VarianceStructure(basis.grid.dim), pose)
     carried, mixed = design.stacked - still_columns(noise, basis), MixedModel(groups, design)
-    start = mixed.maximise(tolerance=0.05).parameters
+    start = mixed.maximise(tolerance=ROUGHLY).parameters
     typical, remainder = start.fields.mean().clamp_min(1e-12), mixed.first_guess().remainder
     width, centres = (
         torch.as_tensor(x, dtype=typical.dtype, device=typical.device) for x in (noise.width, noise.centres)

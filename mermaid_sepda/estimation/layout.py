@@ -23,7 +23,7 @@ from .groupwise import evenly
 from .hidden_drift import hidden_drift
 from .intervals import Variances, displacement_maps
 from .matching import match_moments
-from .mixed import MixedModel
+from .mixed import ROUGHLY, MixedModel
 from .objective import DriftObjective, LayoutObjective
 from .observe import Observed, observe
 from .origin import template_and_drift
@@ -33,6 +33,8 @@ from .space import knot_level
 
 POSE_SUBJECTS = 100
 """Enough to show a pose of half the anatomy's own rigid variance."""
+ON_ANATOMY = 0.3
+"""The share of a knot's surroundings that must show structure. At under a half, the outline's knots count."""
 LEARNING_HEADROOM = 0.65
 """Learning may find narrower profiles, so the basis is made for this share of the given width."""
 
@@ -73,12 +75,22 @@ def fit_layout(
 
 
 def _pose(dataset: Dataset, seen: Observed, poses: Poses) -> Tensor:
-    """The pose's fields, if the cohort moves rigidly by more than smooth anatomy would. A layout that is wrong could
-    otherwise pass part of the anatomy off as pose."""
+    """The pose's fields, if the cohort moves rigidly by more than smooth anatomy and the layout would.
+
+    Otherwise the pose would stand in for whatever the layout lacks, and take variance from its widest profiles.
+    """
     basis, state, some = seen.basis, seen.state, evenly(range(len(poses)), POSE_SUBJECTS)
-    fields, inside = pose_fields(basis, dataset.motion), knot_level(basis).reduce(seen.region.to(poses)) > 0.3
+    fields, inside = pose_fields(basis, dataset.motion), knot_level(basis).reduce(seen.region.to(poses)) > ON_ANATOMY
     moves = state.velocities[some] - (state.spans[some, None] - 1).to(poses) * state.velocities.mean(0)
-    return fields if without_pose(basis, moves, poses[some], dataset.motion, inside)[2].any() else fields[:0]
+
+    def shows(known: Tensor | None) -> bool:
+        return bool(without_pose(basis, moves, poses[some], dataset.motion, inside, known)[2].any())
+
+    if not shows(None):
+        return fields[:0]
+    design = seen.carried.design(VarianceStructure(basis.grid.dim), fields)
+    variances = MixedModel(seen.groups, design).maximise(tolerance=ROUGHLY).parameters.fields[design.owners]
+    return fields if shows(design.columns(dataset.time) * variances.sqrt()[:, None]) else fields[:0]
 
 
 def _by_likelihood(

@@ -16,6 +16,8 @@ from .observations import Observations
 
 TOLERANCE = 0.002
 """In nats for each parameter, which leaves it a sixteenth of a standard error from the maximum."""
+ROUGHLY = 0.05
+"""The same for a fit that only starts or guides another: a third of a standard error."""
 FAR = 2.0
 """In nats for each parameter. Nearer than two standard errors, BFGS corrects the information: it misjudges the
 curvature where the layout is not the true one, and scoring alone then zigzags."""

@@ -1,8 +1,8 @@
-"""Tells pose from anatomy, with no layout to say how much anatomy moves rigidly.
+"""Tells pose from anatomy, which moves rigidly too.
 
 A smooth random field has a rigid part, whose size follows from how much it bends. So the velocities' polynomial part is
 fitted as stationary Gaussian fields of a few widths, plus a pose. Only rigid motion beyond what those fields account
-for is pose.
+for is pose. Any fields that are known to act, such as a layout's, stand beside the stationary ones.
 """
 
 from itertools import combinations_with_replacement
@@ -22,12 +22,16 @@ DEGREE = 3
 WIDTHS = (0.25, 0.5, 0.75)
 """Of the fields' correlation, in rms radii of the anatomy. A wider field could hardly be told from a pose."""
 MOST_POINTS = 400
-EVIDENCE = 5.0
+"""Twenty or more for each polynomial, which is all that is kept of them."""
+LEAST_GAIN = 5.0
 """In nats, by which a pose must raise the likelihood. Stationary fields alone do that for one cohort in 400."""
 
 
 def separate_pose(
-    velocities: Float[Tensor, "n d points"], fields: Float[Tensor, "m d points"], positions: Float[Tensor, "d points"]
+    velocities: Float[Tensor, "n d points"],
+    fields: Float[Tensor, "m d points"],
+    positions: Float[Tensor, "d points"],
+    known: Float[Tensor, "w d points"] | None = None,
 ) -> tuple[Float[Tensor, "n m"], Float[Tensor, "m m"], Float[Tensor, " 2"]]:
     """How much of each pose field each subject has, a root of the covariance of that, and the pose's two variances.
 
@@ -46,13 +50,16 @@ def separate_pose(
 
     squared, eye = torch.cdist(centred.T, centred.T).square(), torch.eye(dim).to(values)
     kernels = [torch.kron(eye, polynomials.T @ (squared / (-2 * w**2)).exp() @ polynomials) for w in WIDTHS]
+    if known is not None and known.any():
+        rows = (known[..., ::stride].double() @ polynomials).flatten(1)
+        kernels.append(rows.T @ rows)
     white = torch.diag(torch.ones_like(values[0]))
     parts = torch.stack([pose[:dim].T @ pose[:dim], pose[dim:].T @ pose[dim:], *kernels, white])
     scatter, counts = values.T @ values, values.new_tensor([len(values) - 1])
     even = scatter.trace() / counts / parts.diagonal(0, 1, 2).sum(1) / len(parts)
     start = Components(parts[None], (1e-6 * even[-1] * white)[None], scatter[None], counts, even)
     anatomy, posed = (start.fitted(torch.arange(len(parts), device=values.device) >= first) for first in (2, 0))
-    if not anatomy.value - posed.value > EVIDENCE:
+    if not anatomy.value - posed.value > LEAST_GAIN:
         return none
     variances = posed.variances[:2]
     prior = torch.diag(torch.cat([variances[:1].expand(dim), variances[1:].expand(len(pose) - dim)]))
@@ -62,7 +69,12 @@ def separate_pose(
 
 
 def without_pose(
-    basis: Basis, velocities: Float[Tensor, "n size"], poses: Poses, motion: Motion, inside: Bool[Tensor, "*knots"]
+    basis: Basis,
+    velocities: Float[Tensor, "n size"],
+    poses: Poses,
+    motion: Motion,
+    inside: Bool[Tensor, "*knots"],
+    known: Float[Tensor, "w size"] | None = None,
 ) -> tuple[Float[Tensor, "n size"], Float[Tensor, "m size"], Float[Tensor, " 2"]]:
     """The anatomy's part of the centred velocities, fields for what the pose hides of it, and the pose's variances.
 
@@ -77,5 +89,6 @@ def without_pose(
         shares = moves.flatten(1) @ torch.linalg.pinv(motions.flatten(1))
         variances = [x.var(0).mean() for x in shares.tensor_split([basis.grid.dim], 1)]
         return total - shares @ fields, fields[:0], torch.stack(variances)
-    shares, root, pose = separate_pose(moves, motions, mesh(basis.lattice(basis.knots), total)[:, inside])
+    known = None if known is None else basis.vectors(known.to(total), basis.at_knots)[..., inside]
+    shares, root, pose = separate_pose(moves, motions, mesh(basis.lattice(basis.knots), total)[:, inside], known)
     return total - shares.to(total) @ fields, root.to(total) @ fields, pose

@@ -125,22 +125,20 @@ def find_strays(
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
     least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
     for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
-        # Mirror images are aligned, so this one must be too, or a small pose would pass for a mirroring.
-        twice, reference = thumbnails[[i, i]], references[[i if len(references) > 1 else 0]]
-        placings = torch.cat([poses[i : i + 1], twice[[0]].aligned(reference, "rigid")])
-        lefts, insides = resemblance(twice, reference, placings)
-        own, best = float(lefts.min()), int(lefts.argmin())
-        placed, unlike = twice.placed(placings)[[best]], bool(insides[best] < least_inside)
+        # It is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
+        one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
+        placings = torch.cat([poses[i : i + 1], _fitted(one, reference)])
+        placed = one[[0, 0]].placed(placings)
+        lefts, insides = resemblance(one[[0, 0]], reference, placings)
+        own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
         if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
             strays[i] = "it is a mask or a label image"
-        elif own <= _unusual(usual_left) and not unlike:
-            continue
-        elif _mirrored(twice[[0]], reference) < min(FAR_BETTER * own, _unusual(2 * usual_left)):
+        elif _mirrored(one, reference) < min(FAR_BETTER * own, _unusual(2 * usual_left)):
             strays[i] = "it is upside down or mirrored"
-        elif _remapped(placed, reference) < (1 if unlike else FAR_BETTER) * FAR_BETTER * own:
+        elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
             strays[i] = "it has another contrast"
         elif unlike:
-            strays[i] = "it has another contrast" if insides[best] < -UNLIKE else "it does not show the same anatomy"
+            strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
 
@@ -167,12 +165,16 @@ def _unexplained(thumbnails: Thumbnails, references: Tensor) -> Tensor:
     return 1 - thumbnails.correlations(references).clamp(0, 1).square()
 
 
+def _fitted(thumbnails: Thumbnails, reference: Tensor) -> Poses:
+    return thumbnails.aligned(reference, "affine", thumbnails.aligned(reference, "rigid"))
+
+
 def _mirrored(one: Thumbnails, reference: Tensor) -> float:
     """The least that is left unexplained of any mirror image, once it is aligned."""
     axes = range(1, one.values.dim())
     flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
     mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    return float(_unexplained(mirrors.placed(mirrors.aligned(reference, "rigid")), reference).min())
+    return float(_unexplained(mirrors.placed(_fitted(mirrors, reference)), reference).min())
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
