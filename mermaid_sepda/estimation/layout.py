@@ -84,7 +84,7 @@ def _pose(dataset: Dataset, seen: Observed, poses: Poses) -> Tensor:
     moves = state.velocities[some] - (state.spans[some, None] - 1).to(poses) * state.velocities.mean(0)
 
     def shows(known: Tensor | None) -> bool:
-        return bool(without_pose(basis, moves, poses[some], dataset.motion, inside, known)[2].any())
+        return bool(without_pose(basis, moves, poses[some], dataset.motion, inside, known=known)[2].any())
 
     if not shows(None):
         return fields[:0]
