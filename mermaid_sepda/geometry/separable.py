@@ -4,6 +4,7 @@ On grids of tens to hundreds of nodes a small dense matrix product beats both FF
 dimension and device, and can be differentiated to any order. Matrices are built in NumPy and cached.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeAlias
@@ -25,8 +26,8 @@ def along(matrix: Field, field: Field, axis: int) -> Field:
         return field @ matrix.T
     if axis == -2:
         return matrix @ field
-    shape = field.shape
-    return (matrix @ field.reshape(*shape[: axis + 1], -1)).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+    before, after = field.shape[:axis], field.shape[axis + 1 :]
+    return (matrix @ field.reshape(*before, field.shape[axis], math.prod(after))).reshape(*before, len(matrix), *after)
 
 
 def apply(matrices: Sequence[Field], field: Field) -> Field:
