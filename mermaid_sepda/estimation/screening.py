@@ -133,7 +133,7 @@ def find_strays(
         own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
         if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
             strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * own, _unusual(2 * usual_left)):
+        elif _mirrored(one, reference) < min(FAR_BETTER * own - SLIGHT, _unusual(2 * usual_left)):
             strays[i] = "it is upside down or mirrored"
         elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
             strays[i] = "it has another contrast"
