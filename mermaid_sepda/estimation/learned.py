@@ -47,8 +47,8 @@ DRAWS = 64
 """From the posterior. They give its variance at a point to an eighth."""
 TAIL = 0.002
 """The share of the variance in the last principal components, which are dropped."""
-DOUBT = 2.0
-"""The variance that the prior fills in is taken as known to within this factor."""
+DOUBT = 4.0
+"""Times the posterior variance: what shrinkage took from faint tissue, and pixel noise added, where truth was known."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ def sd_limits(variance: Tensor, hidden: Tensor, counts: Tensor, measured: Tensor
     draws = dim * (torch.arange(most + 1).double() - 1).clamp_min(1).numpy()[:, None]
     factors = variance.new_tensor(draws / chdtri(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]))[counts.long().clamp_min(0)]
     seen = (variance - hidden).clamp_min(0)
-    low = (seen * factors[..., 0] - DOUBT * hidden * (1 - seen / variance.clamp_min(1e-30))).clamp_min(0)
+    low = (seen * factors[..., 0] - DOUBT * hidden).clamp_min(0)
     limits = torch.stack([low, seen * factors[..., 1] + DOUBT * (variance - seen)], -1).sqrt()
     return torch.where(measured[..., None], limits, variance.new_tensor([0.0, torch.inf]))
 
