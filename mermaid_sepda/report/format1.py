@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..dynamics.flow import Model
+from ..estimation.drift import Drifter
 from ..estimation.fit import FittedModel
 from ..estimation.summary import principal_modes
+from ..noise.families import SinusoidalNoise
 from ..plugin.laplace_settings import smoother_kernel
 from ..plugin.quiet import quiet
 from .result import Result
@@ -33,6 +36,10 @@ def migrated(result: Result) -> FittedModel:
     momentum, subjects = result.momentum, _table(result, "subjects") if "subjects" in result.files else None
     with quiet():
         kernel = smoother_kernel(result.record["settings"], grid)
+    drift = None
+    if momentum is not None and momentum.any():
+        model = Model(grid, kernel, SinusoidalNoise(1), torch.as_tensor(momentum), torch.from_numpy(template))
+        drift = Drifter(model).displacement(1.0)
     return FittedModel(
         noise=noise,
         standard_errors=column("standard_error", math.inf),
@@ -52,6 +59,7 @@ def migrated(result: Result) -> FittedModel:
         observed_variance=result.image("variance_observed") if "variance_observed" in result.files else None,
         explained_variance=figures["explained_variance"],
         atypicality=None if subjects is None else np.array([row["atypicality"] for row in subjects], np.float32),
+        mean_displacement=drift,
         history=tuple(figures["history"]),
     )
 
