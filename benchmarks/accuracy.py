@@ -22,7 +22,8 @@ SCENES = ("brain", "oasis", "head")
 
 def row(name, results):
     errors, seconds = np.array(results).T
-    print(f"{name:58} {errors.mean():.4f}  (worst {errors.max():.4f})  {np.median(seconds):5.1f} s", flush=True)
+    spread = f"(sd {errors.std(ddof=1):.4f}, worst {errors.max():.4f})" if len(errors) > 1 else ""
+    print(f"{name:58} {errors.mean():.4f}  {spread}  {np.median(seconds):5.1f} s", flush=True)
 
 
 def trial(truth, template, images, momentum, **options):

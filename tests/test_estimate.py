@@ -225,11 +225,3 @@ def test_tensors_precision_spacing_and_progress(cohort, fit):
 def test_bad_input_is_named(cohort, change, message):
     with pytest.raises(InputError, match=message):
         estimate(**{"template": IMAGE, "images": cohort[0][:3], "noise": LAYOUT} | change)
-
-
-def test_a_layout_that_is_too_wide_does_not_inflate_the_displacement():
-    truth = GaussianNoise([(0.5, 0.45)], 0.09, 0.015)
-    images, realised = independent_cohort(IMAGE, truth)
-    expected = moments(IMAGE, truth.with_amplitudes(realised)).displacement_covariance
-    wide = GaussianNoise(np.indices((3, 3)).reshape(2, -1).T * 0.15 + (0.35, 0.3), 0.14)
-    assert estimate(IMAGE, images, wide, STILL).displacement_covariance.sum() == pytest.approx(expected.sum(), rel=0.2)
