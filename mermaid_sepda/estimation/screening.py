@@ -17,15 +17,21 @@ from .stack import ImageStack
 SAME, NEARLY_SAME = 1e-5, 0.02
 """A copy differs by rounding: under the first in standard deviations, or the second of the usual nearest distance."""
 SAMPLE = 48
-"""Images from which the typical one is chosen."""
+"""Images from which the typical one is chosen. The mean of half of them has a twenty-fourth of one's variance."""
 UNUSUAL, POOR = 2.5, 0.3
 """An image is looked at closely if its reference leaves this many times the usual share unexplained, or this share."""
+SLIGHT = 0.01
+"""Of an image's variance. Interpolation alone can leave this much, so it is never unusual."""
+MASK_FLAT, FLATTER = 0.8, 0.3
+"""A mask repeats its neighbour's value at over the first share of its voxels, and the typical scan at far fewer."""
 UNLIKE = 0.3
 """Of the usual correlation inside the anatomy. The most extreme of 346 ageing brains keep more."""
 FAR_BETTER = 0.6
 """A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch."""
 SCATTERED = 0.25
 """If more of the subjects have large poses, none of them is a fit reference, and all are aligned to their mean."""
+UNDERSHOOT = 0.7
+"""One linear step falls short of a large pose, so a pose of this share of `LARGE` is worked out in full."""
 OUTLYING = 4.0
 """Times the median pose. Deformation alone gives one subject in 60,000 so large a rigid part."""
 
@@ -96,8 +102,8 @@ def find_poses(
     anatomy, left = thumbnails.anatomy(references.mean(0, keepdim=True)), _unexplained(thumbnails, references)
     if len(references) == 1 and motion == "rigid":
         poses = thumbnails.first_order(references)
-        doubtful = left > min(POOR, UNUSUAL * (usual or float(left.quantile(0.25))) + 0.01)
-        if (doubtful := doubtful | (thumbnails.sizes(poses, anatomy) > 0.7 * LARGE)).any():
+        doubtful = left > min(POOR, _unusual(usual or float(left.quantile(0.25))))
+        if (doubtful := doubtful | (thumbnails.sizes(poses, anatomy) > UNDERSHOOT * LARGE)).any():
             poses[doubtful] = thumbnails[doubtful].aligned(references, motion)
     else:
         poses, doubtful = thumbnails.aligned(references, motion), torch.ones_like(left, dtype=torch.bool)
@@ -117,18 +123,21 @@ def find_strays(
     """Images that are no deformed copy of their reference, and why. `usual` is what `resemblance` typically gives."""
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
-    unlike = (inside < UNLIKE * usual_inside) & (usual_inside > UNLIKE)
-    strays = {}
-    for i in ((left > UNUSUAL * usual_left + 0.01) | unlike).nonzero().flatten().tolist():
+    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
+    for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
+        # It is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
         one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
-        placed = one.placed(poses[i : i + 1])
-        if flatness(i) > 0.8 > flatness(int(inside.argmax())) + 0.3:
+        placings = torch.cat([poses[i : i + 1], _fitted(one, reference)])
+        placed = one[[0, 0]].placed(placings)
+        lefts, insides = resemblance(one[[0, 0]], reference, placings)
+        own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
+        if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
             strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference, 2 * UNUSUAL * usual_left + 0.01):
+        elif _mirrored(one, reference) < min(FAR_BETTER * own - SLIGHT, _unusual(2 * usual_left)):
             strays[i] = "it is upside down or mirrored"
-        elif _remapped(placed, reference) < (1 if unlike[i] else FAR_BETTER) * FAR_BETTER * left[i]:
+        elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
             strays[i] = "it has another contrast"
-        elif unlike[i]:
+        elif unlike:
             strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
@@ -148,17 +157,24 @@ def flatness(stack: ImageStack, index: int) -> float:
     return float(((image[1:] == image[:-1]) & counted).sum() / counted.sum().clamp_min(1))
 
 
+def _unusual(usual: float) -> float:
+    return UNUSUAL * usual + SLIGHT
+
+
 def _unexplained(thumbnails: Thumbnails, references: Tensor) -> Tensor:
     return 1 - thumbnails.correlations(references).clamp(0, 1).square()
 
 
-def _mirrored(one: Thumbnails, reference: Tensor, most: float) -> bool:
-    """Whether a mirror image leaves under `most` unexplained, and far less than the image itself, all being aligned."""
+def _fitted(thumbnails: Thumbnails, reference: Tensor) -> Poses:
+    return thumbnails.aligned(reference, "affine", thumbnails.aligned(reference, "rigid"))
+
+
+def _mirrored(one: Thumbnails, reference: Tensor) -> float:
+    """The least that is left unexplained of any mirror image, once it is aligned."""
     axes = range(1, one.values.dim())
-    flips = list(chain.from_iterable(combinations(axes, count) for count in (0, *axes)))
+    flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
     mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    left = _unexplained(mirrors.placed(mirrors.aligned(reference, "rigid")), reference)
-    return float(left[1:].min()) < min(FAR_BETTER * float(left[0]), most)
+    return float(_unexplained(mirrors.placed(_fitted(mirrors, reference)), reference).min())
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
