@@ -8,7 +8,7 @@ import mermaid_sepda as sepda
 from . import anatomy
 from .measure import row, table
 
-MODES, DRAWS, STEPS = (5, 20, 60), 400, 8
+MODES, DRAWS, STEPS = (5, 20, 60), 100, 8
 GROUPS, REPEATS, PERMUTATIONS = (12, 20, 30, 48), 12, 500
 BLURS = (1, 2, 4, 8)
 """Of ANTs' log-Jacobians, in pixels. It is given the best of them."""
@@ -40,8 +40,10 @@ def model_quality(fit, images, ants):
     centred = moves[::2] - mean
     components = np.tensordot(np.linalg.svd(centred[..., brain].reshape(len(centred), -1), False)[0].T, centred, 1)
 
-    def fitted(modes, displacements):
-        flat = (x[..., brain].reshape(len(x), -1).T for x in (modes, displacements))
+    def fitted(template, modes, displacements):
+        """Across the template's edges, which is what shows in an image."""
+        slopes = np.array(np.gradient(ndimage.gaussian_filter(template, 2)))
+        flat = ((x * slopes).sum(1)[:, brain].T for x in (modes, displacements))
         return np.linalg.lstsq(*flat, rcond=None)[0].T
 
     def theirs(weights):
@@ -54,11 +56,17 @@ def model_quality(fit, images, ants):
 
     scores, real = fit.score(unseen), _rows(unseen)
     own = (scores.inverse_maps - scores.maps) / 2
-    table("Share of an image's variance that is left", "Measure", "Ours", "ANTs and principal components")
+    table(
+        "Share of an image's variance that is left", "Measure", "Ours", "ANTs and principal components", "Real people"
+    )
     for k in MODES:
-        both = ours(fitted(fit.modes[:k], own)), theirs(fitted(components[:k], moves[1::2] - mean))
-        row(f"Generalisation, {k} modes", *(f"{np.mean(1 - (_rows(x) * real).sum(1) ** 2):.3f}" for x in both))
+        both = (
+            ours(fitted(fit.template, fit.modes[:k], own)),
+            theirs(fitted(ants["template"], components[:k], moves[1::2] - mean)),
+        )
+        row(f"Generalisation, {k} modes", *(f"{np.mean(1 - (_rows(x) * real).sum(1) ** 2):.3f}" for x in both), "")
     drawn = fit.sample(DRAWS, 0).images, theirs(rng.standard_normal((DRAWS, len(centred))) / (len(centred) - 1) ** 0.5)
+    drawn = [x[: len(images[::2])] for x in (*drawn, images[::2])]  # as many of each, since nearness grows with number
     left = [1 - (_rows(x) @ real.T) ** 2 for x in drawn]
     row("Generalisation: an unseen person to the nearest draw", *(f"{x.min(0).mean():.3f}" for x in left))
     row("Specificity: a draw to the nearest unseen person", *(f"{x.min(1).mean():.3f}" for x in left))

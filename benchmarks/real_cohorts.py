@@ -15,7 +15,7 @@ from scipy import ndimage
 import mermaid_sepda as sepda
 from mermaid_sepda.geometry.reading import nearest
 
-from . import anatomy
+from . import anatomy, cases
 from .beside_ants import model_quality, subjects_needed
 from .measure import row, table
 
@@ -37,7 +37,7 @@ def drawn_anatomy(ants):
     images, (training, unseen) = anatomy.oasis1()[0], anatomy.hippocampi()
     table("Drawn ventricles", "Half", "Spread over real", "Left-right", "Real left-right", "Inside 95%")
     for half in (0, 1):
-        found = anatomy.resemblance(oasis_fit(half).sample(400, 0).images, images[1 - half :: 2])
+        found = anatomy.resemblance(oasis_fit(half).sample(1000, 0).images, images[1 - half :: 2])
         row(half, *(f"{x:.2f}" for x in found.values()))
     table("Other measures", "Measure", "Value")
     brain = np.load(anatomy.DATA / "brain_pair/case.npz")["template"]
@@ -57,6 +57,12 @@ def drawn_anatomy(ants):
     row("Hippocampus Dice: anterior, posterior, whole", ", ".join(f"{x:.3f}" for x in dice))
     volumes = [(x > 0).sum((1, 2, 3)).std() for x in (carried(fit.sample(100, 0).maps), training[1])]
     row("Spread of drawn hippocampal volumes over the training labels'", f"{volumes[0] / volumes[1]:.2f}")
+    slices = cases.oasis()
+    splits = (np.split(np.random.default_rng(seed).permutation(len(slices)), 2) for seed in range(5))
+    halves = [
+        [sepda.estimate(None, slices[x]).displacement_sd[slices.mean(0) > 0.15] for x in split] for split in splits
+    ]
+    row("Correlation of the SD maps of two halves of oasis2d", ", ".join(f"{np.corrcoef(x)[0, 1]:.2f}" for x in halves))
     if ants:
         model_quality(oasis_fit(0), images, np.load(f"{ants}/oasis1.npz"))
 

@@ -38,7 +38,7 @@ def main(folder):
         image = ndimage.map_coordinates(scan.data, points, mode="nearest") + rng.normal(0, 3, scan.data.shape)
         image_io.write_image(folder / name, np.float32(image), scan.geometry)
 
-    ventricles, rows = swelling((64, 64), 14), [("file", "subject", "years", "group")]
+    ventricles, rows = swelling((46, 64), 9) + swelling((78, 64), 12), [("file", "subject", "years", "group")]
     for i in range(PEOPLE):
         patient = i % 2
         own = wobble(1.0) + rng.normal(0.3 * patient, 0.15) * ventricles
@@ -49,9 +49,9 @@ def main(folder):
     with open(folder / "visits.csv", "w", newline="") as file:
         csv.writer(file).writerows(rows)
     own = wobble(1.0) + 0.3 * ventricles
-    write("new_v1.nii.gz", own + 0.9 * swelling((45, 85), 6))
-    write("new_v2.nii.gz", own + 0.9 * swelling((45, 85), 6) + 0.2 * ventricles)
-    middle = ((pixels - 64) ** 2 * np.reshape([1, 2], (2, 1, 1))).sum(0) < 30**2
+    write("new_v1.nii.gz", own + 1.2 * swelling((45, 85), 8))
+    write("new_v2.nii.gz", own + 1.2 * swelling((45, 85), 8) + 0.2 * ventricles)
+    middle = ((pixels - 63) ** 2 * np.reshape([1, 2], (2, 1, 1))).sum(0) < 30**2
     image_io.write_image(folder / "ventricles.nii.gz", np.int16(middle & (scan.data < 100)), scan.geometry, labels=True)
 
 

@@ -34,6 +34,9 @@ MOST_RANK = 200
 """Further components go to the remainder."""
 BACKGROUND = 1e-3
 """The weight of a knot away from the anatomy, where the velocity is only a guess."""
+NEIGHBOURS, GUESSWORK = 1.5, 8.0
+"""In knots, the blur that gives a variance's prior mean; and the factor of its sampling variance where the template
+shows nothing. Both are from the agreement of disjoint halves of a real cohort, which differ most in such places."""
 JUDGED_VALUES = 800
 """Of a field, between which the covariances of the ranks are compared."""
 RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
@@ -152,6 +155,24 @@ def best_threshold(training: Sample, held_out: Fields) -> float:
     scores = torch.stack([distances(threshold) for threshold in thresholds])
     losses = scores - scores[scores.mean(1).argmin()]
     return thresholds[int((losses.mean(1) <= losses.std(1) / len(judges) ** 0.5).nonzero().max())]
+
+
+def steadied(remainder: Fields, subjects: Fields, weight: Float[Tensor, "*knots"], metric: Tensor) -> Fields:
+    """The remainder, rescaled so that the variance at each knot is shrunk towards its neighbours' by empirical Bayes.
+
+    The sampling error of a log variance comes from the subjects' fourth moments. So a peak that one mismatched sulcus
+    makes is mostly taken out, and one at an edge that all subjects share is kept. `metric` is `image_metric`.
+    """
+    squares = subjects.square().sum(1)
+    variance = squares.mean(0).clamp_min(1e-30)
+    blurs = separable.tensors(separable.blurs(weight.shape, [NEIGHBOURS] * weight.dim()), weight)
+    total, count = separable.apply(blurs, torch.stack([weight * variance, weight]))
+    excess, error = (variance * count / total).log(), (squares / variance).var(0) / len(squares)
+    info = torch.linalg.matrix_power(metric.movedim((0, 1), (-2, -1)), 4).diagonal(0, -2, -1).mean(-1)
+    real = ((excess.square() - error) * weight).sum().clamp_min(0) / weight.sum()
+    error = error * GUESSWORK / (1 + (info * weight.sum() / (info * weight).sum()) ** 2)
+    change = variance * (-excess * error / (error + real + 1e-12)).expm1()
+    return remainder * (1 + change / remainder.square().sum((0, 1)).clamp_min(1e-30)).clamp(0.25, 4).sqrt()
 
 
 def measure(fields: Fields, metric: Tensor) -> Float[Tensor, "k values"]:

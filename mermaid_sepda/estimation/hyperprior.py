@@ -23,7 +23,6 @@ FIRST_DISPLACEMENT = 0.02
 """The rms displacement, in units, that is assumed before any registration: 3 mm in a brain."""
 LARGE_RESIDUAL = 0.015
 """A residual variance, as a share of the images' own, that could hide displacements of that size."""
-SMOOTHNESS = 1
 PROBES = 12
 """For the traces, whose error is then a small part of the sampling error of 32 subjects."""
 REACH = 10.0
@@ -43,7 +42,7 @@ class Hyperprior:
         """With given `fields`, those start with all of the variance."""
         dim, k = basis.grid.dim, basis.wavenumbers / basis.wavenumbers[1]
         shell = np.unique(np.round(2 * np.log2(k.clip(0.5))), return_inverse=True)[1]
-        shape = (1 + (k / 2) ** 2) ** (-(dim + SMOOTHNESS) / 2)
+        shape = (1 + (k / 2) ** 2) ** (-(dim + 1) / 2)  # Matern's of order 1/2: smoother ones understate ventricles
         shape *= FIRST_DISPLACEMENT**2 * np.prod(basis.knots) / shape.sum()
         shells, first = (
             torch.from_numpy(np.tile(x, dim)).to(basis.like.device) for x in (np.eye(shell.max() + 1)[:, shell], shape)

@@ -23,6 +23,7 @@ from .covariance import (
     image_metric,
     measure,
     principal,
+    steadied,
 )
 from .dataset import LEAST_IMAGES, Dataset
 from .diagnostics import MOST_JUDGED, explained_variance
@@ -108,7 +109,9 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
         threshold * (len(others) / count) ** 0.5
     )
-    fields = torch.cat([components, remainder, basis.vectors(unseen_pose, basis.at_knots)])
+    fields = torch.cat(
+        [components, steadied(remainder, subjects, weight, training.metric), basis.vectors(unseen_pose, basis.at_knots)]
+    )
     model = dataset.drift_model(momentum)
     found = learned_findings(model, basis, fields, weight, subjects, count - 1)
     hidden = at_voxels(basis, unseen).diagonal(0, -2, -1).mean(-1) * grid.scale**2

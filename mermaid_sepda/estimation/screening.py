@@ -124,21 +124,24 @@ def find_strays(
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
     least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
-    for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
-        # It is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
-        one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
-        placings = torch.cat([poses[i : i + 1], _fitted(one, reference)])
-        placed = one[[0, 0]].placed(placings)
-        lefts, insides = resemblance(one[[0, 0]], reference, placings)
-        own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
-        if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
-            strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * own - SLIGHT, _unusual(2 * usual_left)):
-            strays[i] = "it is upside down or mirrored"
-        elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
-            strays[i] = "it has another contrast"
-        elif unlike:
-            strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
+    doubtful = ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten()
+    for some in doubtful.split(SAMPLE) if len(doubtful) else ():
+        # Each is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
+        own, theirs = thumbnails[some], references[some] if len(references) > 1 else references
+        placings = poses[some], _fitted(own, theirs)
+        lefts, insides = (torch.stack(x) for x in zip(*[resemblance(own, theirs, x) for x in placings], strict=True))
+        placed, least, unlike = [own.placed(x) for x in placings], lefts.amin(0), insides.amax(0) < least_inside
+        mirrored = _mirrored(own, theirs, (FAR_BETTER * least - SLIGHT).clamp_max(_unusual(2 * usual_left)))
+        for j, i in enumerate(some.tolist()):
+            remapped = min(_remapped(x[[j]], theirs[[j % len(theirs)]]) for x in placed)
+            if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
+                strays[i] = "it is a mask or a label image"
+            elif mirrored[j]:
+                strays[i] = "it is upside down or mirrored"
+            elif remapped < FAR_BETTER ** (1 if unlike[j] else 2) * least[j]:
+                strays[i] = "it has another contrast"
+            elif unlike[j]:
+                strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
 
@@ -169,12 +172,16 @@ def _fitted(thumbnails: Thumbnails, reference: Tensor) -> Poses:
     return thumbnails.aligned(reference, "affine", thumbnails.aligned(reference, "rigid"))
 
 
-def _mirrored(one: Thumbnails, reference: Tensor) -> float:
-    """The least that is left unexplained of any mirror image, once it is aligned."""
-    axes = range(1, one.values.dim())
+def _mirrored(thumbnails: Thumbnails, references: Tensor, most: Float[Tensor, " n"]) -> Tensor:
+    """Whether any mirror image of each, once it is aligned, leaves less than `most` unexplained."""
+    axes = range(1, thumbnails.values.dim())
     flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
-    mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    return float(_unexplained(mirrors.placed(_fitted(mirrors, reference)), reference).min())
+    parts = (torch.cat([x.flip(flip) for flip in flips]) for x in (thumbnails.values, thumbnails.weight))
+    mirrors, theirs = (
+        Thumbnails(thumbnails.level, *parts),
+        torch.cat([references] * (len(flips) if len(references) > 1 else 1)),
+    )
+    return _unexplained(mirrors.placed(_fitted(mirrors, theirs)), theirs).view(len(flips), -1).amin(0) < most
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:

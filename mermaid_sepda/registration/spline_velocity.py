@@ -22,6 +22,7 @@ from .transform import Transform, Warp
 SQUARINGS = 4
 """A threefold change of length then starts from steps of 7%, and is followed to 4%."""
 NODES_PER_KNOT = 1.5
+"""With 1, a fit to volumes takes a quarter less time, and labels overlap by 0.001 less."""
 HELD_WAVES = 0.75
 """Of the shortest wave that the points could hold. The images there are too blurred to show shorter ones."""
 
