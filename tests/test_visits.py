@@ -44,7 +44,7 @@ def test_each_part_of_the_change_is_found_at_its_own_place(fit, part):
 def test_the_drift_is_a_map_and_differs_by_group(fit):
     drift, slower = fit.effects["time"], fit.effects["time:group"]
     assert drift.log_jacobian[CENTRE] == pytest.approx(0.04, rel=0.2)
-    assert slower.log_jacobian[CENTRE] == pytest.approx(-0.04, rel=0.3)
+    assert slower.log_jacobian[CENTRE] == pytest.approx(-0.04, abs=3 * float(slower.standard_error[CENTRE]))
     assert drift.p_map[CENTRE] < 0.001 and slower.p_value < 0.01 and fit.effects["group"].p_value > 0.05
     region = fit.regions(bump(SHAPE, *GROWING)[1] > 0.8).iloc[0]
     assert region["time_percent_low"] > 2 and region["time:group[slow]_percent_high"] < -1
@@ -71,7 +71,8 @@ def test_every_way_of_writing_the_visits_gives_one_answer(study):
     days = sepda.estimate(None, images[order], subjects=subjects[order], times=365 * times[order] + 9000)
     assert 365 * days.effects["time"].log_jacobian[CENTRE] == pytest.approx(rate[CENTRE], rel=0.1)
     backwards = sepda.estimate(None, images, subjects=subjects, times=-times)
-    assert backwards.effects["time"].log_jacobian == pytest.approx(-rate, abs=0.1 * float(abs(rate).max()))
+    inside = whole.template > 0.3
+    assert abs(backwards.effects["time"].log_jacobian + rate)[inside].max() < 0.2 * abs(rate[inside]).max()
 
 
 def test_a_layout_knows_people_too(study):

@@ -85,9 +85,10 @@ class Scores(Subjects):
 
 @torch_has_the_cores()
 def score(cohort: CohortEffects, normative: Normative, images: Any, covariates: Any, client: Client | None) -> Scores:
-    registered, problems = cohort.atlas.register(images, client)
-    design, usual = cohort.design(covariates, len(registered)), cohort.registered.excess.quantile(0.95).clamp_min(1)
-    for i in (registered.excess > UNDESCRIBED * usual).nonzero().flatten().tolist():
+    most = UNDESCRIBED * max(1.0, float(cohort.registered.excess.quantile(0.95)))
+    registered, problems = cohort.atlas.register(images, client, most)
+    design = cohort.design(covariates, len(registered))
+    for i in (registered.excess > most).nonzero().flatten().tolist():
         problems.setdefault(i, "it differs from the template by more than a deformation")
     sd = cohort.spread(design) * (1 + cohort.regression.leverage(design)).sqrt()
     z = normative.z((cohort.without_pose(registered.velocities) - design @ cohort.coefficients) / sd[:, None])

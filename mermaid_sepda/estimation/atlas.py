@@ -1,7 +1,8 @@
 """What a fit keeps of its registrations: enough to register new subjects in the same way, and to give anyone's map."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ from . import batch as tasks
 from .covariance import image_metric
 from .dataset import Dataset
 from .groupwise import Groupwise
+from .hyperprior import Hyperprior
 from .pose import Thumbnails
 from .preparation import levelled, placed
 from .reference import Hessian
@@ -111,8 +113,14 @@ class Atlas:
     def metric(self) -> Float[Tensor, "d d *knots"]:
         return image_metric(self.hessians[-1])
 
-    def register(self, images: Any, client: Client | None = None) -> tuple[Registered, dict[int, str]]:
-        """New subjects, and the reason for each that is no deformed copy of the reference."""
+    def register(
+        self, images: Any, client: Client | None = None, beyond: float = math.inf
+    ) -> tuple[Registered, dict[int, str]]:
+        """New subjects, and the reason for each that is no deformed copy of the reference.
+
+        One whose residuals exceed the usual by `beyond` may bend as no one in the cohort does. It is registered again
+        under the prior that held before anyone was seen.
+        """
         grid, stack = self.grid, ImageStack(images, "images", self.reference, self.mask)
         thumbnails, everyone = Thumbnails.of(stack, grid), range(len(stack))
         small = thumbnails.level.reduce(self.reference[None])
@@ -121,6 +129,10 @@ class Atlas:
         stack, times = levelled(placed(stack, grid, everyone, poses), grid, small), self.mean.new_ones(len(stack))
         dataset = Dataset(grid, self.drift.kernel, stack, times, None, None, None, False, client=client)
         unknowns, excess = register_all(dataset, self.hessians, self.mean)
+        if odd := [i for i in (excess > beyond).nonzero().flatten().tolist() if i not in strays]:
+            first, few = Hyperprior.of(self.basis).first, replace(dataset, images=stack.picked(odd), times=times[odd])
+            wider = [replace(h, prior=replace(h.prior, variances=h.prior.variances + first)) for h in self.hessians]
+            unknowns[odd], excess[odd] = register_all(few, wider, self.mean)
         return Registered(unknowns[:, : len(self.mean)] - self.centre, poses, excess), strays
 
     def maps(self, subjects: Registered, inverse: bool = False, mended: bool = True) -> Float[Tensor, "n d *grid"]:

@@ -67,7 +67,7 @@ class FittedModel:
     observed_variance: Array | None = None
     """The cohort's variance image, each subject brought to the template's intensity scale; None with intervals."""
     explained_variance: float | None = None
-    """The share of held-out subjects' difference from their reference that the layout, or the components, remove."""
+    """The share of held-out subjects' difference from their reference that the noise fields remove."""
     atypicality: Array | None = None
     """For each image, its squared deformation over what the model expects: near 1 if typical, infinite for a stray."""
     history: tuple[float, ...] = ()

@@ -25,7 +25,7 @@ References = Tensor | Own
 MOST_ROUNDS, SETTLED = 6, 0.8
 """Rounds on a level go on while the residual variance falls to under this share."""
 FINEST_ROUNDS = {2: 2, 3: 1}
-"""Of flows. The template's shape has settled on the coarser levels, and only its edges still sharpen."""
+"""Of flows. The template's shape has settled on two coarser levels, and only its edges still sharpen."""
 PRIOR_MODES = 10
 """Principal components of the pilots' flows that join the prior. They lead it to severalfold changes of size."""
 
@@ -153,9 +153,8 @@ def descend(
         observed = scale.observe(dataset.images, pilots)
         state = state.entered(scale, pilots, observed)
         strides = [max(1, round(h / voxel) // 2) for h, voxel in zip(scale.level.step, dataset.grid.step, strict=True)]
-        for i in range(
-            min(rounds, FINEST_ROUNDS[dataset.grid.dim]) if scale is scales[-1] and scale.transform.flows else rounds
-        ):
+        settled = done >= 2 and scale is scales[-1] and scale.transform.flows
+        for i in range(min(rounds, FINEST_ROUNDS[dataset.grid.dim]) if settled else rounds):
             dataset.progress(0.4 * (done + i / rounds) / len(scales))
             state = state.updated(pilots, observed)
             if learn_reference:

@@ -121,7 +121,9 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         limits=sd_limits(found.covariance.diagonal(0, -2, -1).mean(-1), hidden, counts, measured),
         template=template,
         state=state,
-        explained_variance=_explained(state, training, judges[:MOST_JUDGED], anatomy),
+        explained_variance=_explained(
+            state, torch.cat(training.fields(threshold)), training.metric, judges[:MOST_JUDGED], anatomy
+        ),
         atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
         drift_objective=drift_objective,
         pose_sd=pose_variances.sqrt(),
@@ -207,11 +209,13 @@ def _squared_z(subjects: Fields, fields: Fields, weight: Tensor) -> Float[Tensor
     return (subjects.square().sum(1) * (weight / variance)).flatten(1).sum(1) / weight.sum()
 
 
-def _explained(state: Groupwise, training: Sample, judges: list[int], anatomy: Tensor) -> float:
-    """By the span of the other subjects."""
-    basis, (values, components) = state.scale.transform.basis, training.components
-    fields = measure(basis.vectors(anatomy[judges], basis.at_knots), training.metric)
-    shares = fields @ measure(components, training.metric).T / values
-    moves = shares @ basis.adjoint(components, basis.at_knots).flatten(1)
+def _explained(state: Groupwise, fields: Fields, metric: Tensor, judges: list[int], anatomy: Tensor) -> float:
+    """By the `fields` that the other subjects give."""
+    basis, rows = state.scale.transform.basis, measure(fields, metric)
+    own, gram = measure(basis.vectors(anatomy[judges], basis.at_knots), metric), (rows @ rows.T).double()
+    gram.diagonal().add_(TAIL * gram.diagonal().mean() + 1e-30)
+    moves = torch.linalg.solve(gram, (rows @ own.T).double()).T.to(own) @ basis.adjoint(fields, basis.at_knots).flatten(
+        1
+    )
     posed = (state.velocities - state.velocities.mean(0) - anatomy)[judges]
     return explained_variance(state, judges, posed, posed + moves)

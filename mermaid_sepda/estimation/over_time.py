@@ -138,9 +138,9 @@ def _findings(steps: Steps, timing: Timing, names: list[str], momentum: Tensor |
     scores, variances = modes_of(timing, rows, shares)
     modes = (torch.linalg.pinv(scores) @ residuals.double()).to(residuals)
     # Forecasts keep the modes as registration shows them. Whatever is reported of all people is without its shrinkage.
-    unshrunk = pilot.hessian().unshrunk(torch.cat([slopes, modes, residuals]), len(moves))
-    slopes, rest = unshrunk[: len(names)], basis.vectors(unshrunk[len(names) :], basis.at_knots)
-    shapes, fields = rest.split([len(modes), len(residuals)])
+    hessian = pilot.hessian()
+    slopes, rest = hessian.unshrunk(slopes, len(names)), hessian.unshrunk(torch.cat([modes, residuals]), 1)
+    shapes, fields = basis.vectors(rest, basis.at_knots).split([len(modes), len(residuals)])
 
     # The last sum is all that lasts after a unit of time, which is the fit's noise.
     sums = torch.cat([torch.eye(3), torch.tensor([[1.0, 1.0, 0.0]])]).to(variances)
