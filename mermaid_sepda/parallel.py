@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 MOST_THREADS = 4
 """More than this would wait on the interpreter lock, so further cores go to torch's own threads within each."""
-CLUSTER_BACKLOG = 32
+LEAST_BACKLOG = 32
+"""Tasks under way at a client. A Dask cluster gets two for each of its threads, if that is more."""
 WHEEL_FOLDERS = re.compile(r"(numpy|scipy)[./\\]+(dy)?libs[/\\]")
 
 
@@ -44,6 +45,11 @@ class Client(Protocol):
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Any: ...
 
 
+def threads_of(client: Client | None) -> int:
+    """Of all its workers now, if it tells them as Dask does."""
+    return sum(getattr(client, "nthreads", dict)().values())
+
+
 def in_order(
     function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], count: int, like: Tensor, client: Client | None = None
 ) -> Iterator[T]:
@@ -51,7 +57,7 @@ def in_order(
     cores = torch.get_num_threads()
     threads = min(cores, count, MOST_THREADS) if like.is_cpu else 1
     if client is not None:
-        yield from _submitted(client, function, tasks, CLUSTER_BACKLOG)
+        yield from _submitted(client, function, tasks, max(LEAST_BACKLOG, 2 * threads_of(client)))
     elif threads < 2:
         yield from starmap(function, tasks)
     else:

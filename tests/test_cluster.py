@@ -136,3 +136,31 @@ def test_a_scheduler_that_is_not_there_is_named(home, tmp_path, monkeypatch):
         with pytest.raises(sepda.InputError, match=r"--scheduler .* cannot be reached"):
             sepda_command(*command, "--scheduler", f"tcp://127.0.0.1:{closed.getsockname()[1]}")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_backlog_follows_the_cluster(tmp_path):
+    class Wide:
+        waiting = most = 0
+
+        def nthreads(self):
+            return dict.fromkeys(map(str, range(100)), 1)
+
+        def submit(self, function, *args):
+            self.waiting += 1
+            self.most = max(self.most, self.waiting)
+            return self
+
+        def result(self):
+            self.waiting -= 1
+            return (torch.zeros(1),)
+
+    cluster, like = Wide(), torch.zeros(1)
+    list(in_order(abs, [(like,)] * 300, 300, like, Journal(tmp_path, like, cluster)))
+    assert 200 <= cluster.most < 300
+
+
+def test_learning_and_scoring_on_a_cluster_give_one_processs_result(client):
+    images = people((32, 32), 12, 0)
+    here, there = (estimate(None, images[:10], client=x) for x in (None, client))
+    assert there.displacement_sd == pytest.approx(here.displacement_sd, abs=1e-3)
+    assert here.score(images[10:], client=client).z_maps == pytest.approx(here.score(images[10:]).z_maps, abs=1e-2)

@@ -46,7 +46,7 @@ def test_the_priors_shrinkage_is_put_back(monkeypatch):
         return sepda.estimate(None, cohort, covariates={"x": group}).effects["x"].log_jacobian[at(SHAPE, PLACE)]
 
     assert size() == pytest.approx(0.2, rel=0.13)
-    monkeypatch.setattr(Hessian, "unshrunk", lambda self, moves, count: moves)
+    monkeypatch.setattr(Hessian, "shrinkage", lambda self, moves, count: 0 * moves)
     assert size() != pytest.approx(0.2, rel=0.13)
 
 

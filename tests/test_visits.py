@@ -52,10 +52,12 @@ def test_the_drift_is_a_map_and_differs_by_group(fit):
     assert jacobian_determinant(torch.from_numpy(still), fit.grid)[0][CENTRE] < 0.99
 
 
-def test_own_rates_spread_draws_faster_than_noise_does(fit):
+def test_own_rates_spread_draws_faster_than_noise_does():
+    images, subjects, times = visits(SHAPE, 20, 0, sizes=SIZES | {"brownian": 0, "visit": 0})
+    fit = sepda.estimate(None, images, subjects=subjects, times=times)
     place = (..., *at(SHAPE, PLACES["rate"]))
     short, long = (fit.sample(60, 0, time=time).maps[place].std(0).mean() for time in (1.0, 4.0))
-    assert long > 2.7 * short  # Brownian noise alone would give twice as much
+    assert long / short == pytest.approx(4, rel=0.15)  # Brownian noise would give 2
 
 
 def test_every_way_of_writing_the_visits_gives_one_answer(study):
@@ -143,9 +145,9 @@ def test_a_forecast_follows_the_persons_own_rate_and_holds_the_truth(fit, tmp_pa
 
 def test_volumes_change_too():
     shape = (26, 26, 26)
-    images, subjects, times = visits(shape, 8, 0, times=(0, 1, 2), growth=lambda i: 0.1)
+    images, subjects, times = visits(shape, 8, 0, times=(0, 1, 2), sizes=SIZES | {"rate": 0, "brownian": 0}, growth=lambda i: 0.1)
     fit = sepda.estimate(None, torch.from_numpy(images), subjects=subjects, times=times)
-    assert float(fit.effects["time"].log_jacobian[at(shape, GROWING[0])]) == pytest.approx(0.1, rel=0.35)
+    assert float(fit.effects["time"].log_jacobian[at(shape, GROWING[0])]) == pytest.approx(0.1, rel=0.25)
     assert fit.forecast(torch.from_numpy(images[:1]), [0], 2, 3, 0).maps.shape == (3, 3, *shape)
 
 

@@ -46,8 +46,7 @@ class CohortEffects:
     @cached_property
     def shrinkage(self) -> Float[Tensor, "n size"]:
         """What the prior took from each subject's velocity. Effects would be too small without it."""
-        velocities = self.registered.velocities
-        return self.atlas.hessians[-1].unshrunk(velocities, len(velocities)) - velocities
+        return self.atlas.hessians[-1].shrinkage(self.registered.velocities, len(self.registered))
 
     def log_jacobians(self, rows: slice) -> Float[Tensor, "n *lattice"]:
         """With the shrinkage put back."""

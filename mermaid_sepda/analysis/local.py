@@ -13,7 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..estimation.atlas import Atlas
-from ..estimation.covariance import Sample
+from ..estimation.covariance import MOST_SUBJECTS, Sample
+from ..estimation.groupwise import evenly
 from ..estimation.hyperprior import Hyperprior
 from ..estimation.pose import pose_fields
 from ..geometry import separable
@@ -35,7 +36,7 @@ class LocalTests:
 
     def precision(self, residuals: Float[Tensor, "n size"]) -> LowRankPrior:
         """C, from velocities of mean zero. It gives the pose so wide a variance that it has no part in any test."""
-        basis = self.atlas.basis
+        basis, residuals = self.atlas.basis, residuals[evenly(range(len(residuals)), MOST_SUBJECTS)]
         subjects = basis.vectors(residuals, basis.at_knots) / len(residuals) ** 0.5
         sample = Sample(subjects, subjects[:0], self.atlas.metric, FINENESS)
         fields = basis.adjoint(torch.cat(sample.fields(sample.threshold(RANK))), basis.at_knots).flatten(1)

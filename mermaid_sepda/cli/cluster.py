@@ -1,4 +1,4 @@
-"""`--scheduler`: a Dask cluster as the client of `simulate` and `estimate`."""
+"""`--scheduler`: a Dask cluster as the client of a command."""
 
 import contextlib
 import logging
@@ -52,6 +52,9 @@ class _Cluster:
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Any:
         leading = [self._shared(place, value) for place, value in enumerate((function, *args[:1]))]
         return _Task(self._send(operator.call, *leading, *args[1:]), self.client)
+
+    def nthreads(self) -> dict[str, int]:
+        return dict(self.client.nthreads())
 
     def _shared(self, place: int, value: Any) -> Any:
         last, future = self._last.get(place, (None, None))

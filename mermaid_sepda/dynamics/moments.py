@@ -121,7 +121,7 @@ def image_moments(
     steps = covariance.new_tensor(grid.step)
     law = grid.to_index(mean_map).flatten(1), covariance.flatten(2) / steps.outer(steps)[..., None]
     found = read_moments(template, *law, order)[: 1 + varied] if order else blurred_moments(template, *law, varied)
-    return tuple(image.view(grid.shape) for image in found)
+    return tuple(image.view(mean_map.shape[1:]) for image in found)
 
 
 def quadrature_order(grid: Grid, covariance: Tensor) -> int:

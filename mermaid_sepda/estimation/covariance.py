@@ -32,6 +32,8 @@ REMAINDER_FIELDS = 500
 """Shared among the windows. The size of a fit, and the cost of a draw, grow with their number."""
 MOST_RANK = 200
 """Further components go to the remainder."""
+MOST_SUBJECTS = 1000
+"""Who shape the template and the components, whose cost is cubic in them. The variance at each knot has everyone."""
 BACKGROUND = 1e-3
 """The weight of a knot away from the anatomy, where the velocity is only a guess."""
 NEIGHBOURS, GUESSWORK = 1.5, 8.0
@@ -124,6 +126,9 @@ def pointwise(fields: Fields) -> Float[Tensor, "*knots d d"]:
 def principal(fields: Fields, metric: Tensor) -> tuple[Float[Tensor, " k"], Fields]:
     """The same covariance as orthogonal fields, by falling variance, and those variances."""
     rows = measure(fields, metric)
+    if len(rows) > 2 * rows.shape[1]:  # more fields than values: fewer have the same covariance
+        fields = torch.linalg.qr(fields.flatten(1), "r").R.view(-1, *fields.shape[1:])
+        rows = measure(fields, metric)
     values, vectors = torch.linalg.eigh((rows @ rows.T).double())
     kept = (values >= 1e-7 * values[-1]).nonzero().flatten().flip(0)
     return values[kept].to(fields), torch.tensordot(vectors[:, kept].T.to(fields), fields, 1)
@@ -157,7 +162,7 @@ def best_threshold(training: Sample, held_out: Fields) -> float:
     return thresholds[int((losses.mean(1) <= losses.std(1) / len(judges) ** 0.5).nonzero().max())]
 
 
-def steadied(remainder: Fields, subjects: Fields, weight: Float[Tensor, "*knots"], metric: Tensor) -> Fields:
+def steadied(components: Fields, remainder: Fields, unseen: Fields, subjects: Fields, weight: Float[Tensor, "*knots"], metric: Tensor) -> Fields:
     """The remainder, rescaled so that the variance at each knot is shrunk towards its neighbours' by empirical Bayes.
 
     The sampling error of a log variance comes from the subjects' fourth moments. So a peak that one mismatched sulcus
@@ -171,8 +176,9 @@ def steadied(remainder: Fields, subjects: Fields, weight: Float[Tensor, "*knots"
     info = torch.linalg.matrix_power(metric.movedim((0, 1), (-2, -1)), 4).diagonal(0, -2, -1).mean(-1)
     real = ((excess.square() - error) * weight).sum().clamp_min(0) / weight.sum()
     error = error * GUESSWORK / (1 + (info * weight.sum() / (info * weight).sum()) ** 2)
-    change = variance * (-excess * error / (error + real + 1e-12)).expm1()
-    return remainder * (1 + change / remainder.square().sum((0, 1)).clamp_min(1e-30)).clamp(0.25, 4).sqrt()
+    wanted = variance * (-excess * error / (error + real + 1e-12)).exp() * len(squares) / (len(squares) - 1)
+    whole, rest, hidden = (x.square().sum((0, 1)) for x in (components, remainder, unseen))
+    return remainder * ((wanted + hidden - whole) / rest.clamp_min(1e-30)).clamp(0.25, 4).sqrt()
 
 
 def measure(fields: Fields, metric: Tensor) -> Float[Tensor, "k values"]:

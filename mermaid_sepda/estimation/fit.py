@@ -1,5 +1,6 @@
 """A fitted model of a cohort, as data. The public `Fit` adds the questions that can be put to it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from ..geometry.arrays import Array, same_kind
 from ..geometry.band import Band
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
+from ..geometry.pyramid import Level
 from ..geometry.spline import Spline
 from ..noise.base import Noise
 from .appearance import Appearance
@@ -20,6 +22,9 @@ from .change import Change
 from .check import Check
 from .covariates import Covariates
 from .objective import DriftObjective
+
+VARIANCE_POINTS = 2**20
+"""The predicted variance image is smooth, so in a larger image it is worked out at this many points at most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,5 +116,9 @@ class FittedModel:
         if moved is not None:
             mean_map += Band(grid, moved.shape[1:], self.kernel, moved).interpolate(moved)
         covariance = torch.as_tensor(self.displacement_covariance).movedim((-2, -1), (0, 1)) / grid.scale**2
-        predicted = image_moments(Spline(template), grid, mean_map, covariance)[1]
+        stride = math.ceil((template.numel() / VARIANCE_POINTS) ** (1 / grid.dim))
+        level = Level.strided(grid, [(0, n - 1) for n in grid.shape], [stride] * grid.dim, [0.0] * grid.dim)
+        some = (..., *[slice((n - 1) % stride // 2, None, stride) for n in grid.shape])
+        predicted = image_moments(Spline(template), grid, mean_map[some], covariance[some])[1]
+        predicted = predicted if stride == 1 else level.at_voxels(predicted).clamp_min_(0)
         return self.observed_variance, same_kind(predicted, self.template)

@@ -16,6 +16,7 @@ from ..noise.fields import FieldNoise
 from .carrying import carried_tensors, uncarried
 from .covariance import (
     BACKGROUND,
+    MOST_SUBJECTS,
     Fields,
     Sample,
     at_voxels,
@@ -89,7 +90,8 @@ def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
 def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     state, excess, known = register_flows(dataset)
     grid, count, basis = dataset.grid, len(poses), state.scale.transform.basis
-    reference = (state if known else state.recentred(range(count), [1] * grid.dim)).references
+    some = evenly(range(count), MOST_SUBJECTS)
+    reference = (state if known else state.recentred(some, [1] * grid.dim)).references
     assert isinstance(reference, Tensor)
     template, momentum, drift_objective = template_and_drift(dataset, reference, dataset.momentum)
     measured, weight = measured_knots(dataset, reference, basis)
@@ -100,17 +102,17 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     unseen = basis.vectors(posterior_draws(state), basis.at_knots)
     dataset.progress(0.9)
 
-    judges = held_out(count)
-    others = sorted(set(range(count)) - set(judges))
+    judges = [some[i] for i in held_out(len(some))]
+    others = sorted(set(some) - set(judges))
     centre = subjects[others].mean(0)
     training = Sample((subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, image_metric(state.hessian()))
     threshold = best_threshold(training, (subjects[judges] - centre) / (len(judges) * (1 + 1 / len(others))) ** 0.5)
     # What chance adds to an eigenvalue falls as the root of the number of subjects.
-    components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
-        threshold * (len(others) / count) ** 0.5
+    components, remainder = replace(training, subjects=subjects[some] / (len(some) - 1) ** 0.5).fields(
+        threshold * (len(others) / len(some)) ** 0.5
     )
     fields = torch.cat(
-        [components, steadied(remainder, subjects, weight, training.metric), basis.vectors(unseen_pose, basis.at_knots)]
+        [components, steadied(components, remainder, unseen, subjects, weight, training.metric), basis.vectors(unseen_pose, basis.at_knots)]
     )
     model = dataset.drift_model(momentum)
     found = learned_findings(model, basis, fields, weight, subjects, count - 1)

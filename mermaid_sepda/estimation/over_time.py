@@ -123,24 +123,24 @@ def _first_half(dataset: Dataset, done: float) -> None:
 def _findings(steps: Steps, timing: Timing, names: list[str], momentum: Tensor | None) -> tuple[Findings, Change]:
     dataset, atlas, basis = steps.dataset, steps.atlas, steps.atlas.basis
     pilot = steps.pilot()
-    moves, excess = steps.measured(pilot.sweeps, lambda done: dataset.progress(0.4 + 0.8 * done))
+    raw, excess = steps.measured(pilot.sweeps, lambda done: dataset.progress(0.4 + 0.8 * done))
     measured, weight = measured_knots(dataset, atlas.reference, basis)
-    moves, _, pose_variances = without_pose(basis, moves, steps.step_poses, dataset.motion, weight == 1, centre=False)
+    moves, _, pose_variances = without_pose(basis, raw, steps.step_poses, dataset.motion, weight == 1, centre=False)
 
     shares = timing.shares(moves[:0])
     for _ in range(2):  # the drift and the shares depend on one another, but weakly
-        slopes, precisions = timing.slopes(moves, shares)
-        regression = Regression.of(dataset.covariates, slopes, precisions)
-        expected = (slopes - regression.residuals(slopes))[:, None] * timing.intervals[..., None].to(slopes)
-        residuals = (moves - expected[timing.present]) * (len(moves) / (len(moves) - len(regression.covariance))) ** 0.5
+        residuals = _about_the_drift(moves, timing, shares, dataset)[2]
         rows = measure(basis.vectors(residuals, basis.at_knots), atlas.metric)
         shares = timing.shares(rows)
     scores, variances = modes_of(timing, rows, shares)
-    modes = (torch.linalg.pinv(scores) @ residuals.double()).to(residuals)
+    unmixing, hessian = torch.linalg.pinv(scores).to(moves), pilot.hessian()
     # Forecasts keep the modes as registration shows them. Whatever is reported of all people is without its shrinkage.
-    hessian = pilot.hessian()
-    slopes, rest = hessian.unshrunk(slopes, len(names)), hessian.unshrunk(torch.cat([modes, residuals]), 1)
-    shapes, fields = basis.vectors(rest, basis.at_knots).split([len(modes), len(residuals)])
+    modes = unmixing @ residuals
+    slopes, regression, _ = _about_the_drift(moves + hessian.shrinkage(raw, len(names)), timing, shares, dataset)
+    fields = basis.vectors(
+        _about_the_drift(moves + hessian.shrinkage(raw, 1), timing, shares, dataset)[2], basis.at_knots
+    )
+    shapes = torch.tensordot(unmixing, fields, 1)
 
     # The last sum is all that lasts after a unit of time, which is the fit's noise.
     sums = torch.cat([torch.eye(3), torch.tensor([[1.0, 1.0, 0.0]])]).to(variances)
@@ -174,7 +174,18 @@ def _findings(steps: Steps, timing: Timing, names: list[str], momentum: Tensor |
     )
     maps = {name: dataset.out(x) for name, x in zip(PARTS, sd, strict=True)}
     intervals = {name: dataset.out(_holding(x, y)) for name, x, y in zip(PARTS, limits, sd, strict=False)}
-    return found, Change(names, maps, intervals, slopes, precisions.to(slopes), modes, variances, pilot.sweeps)
+    return found, Change(names, maps, intervals, slopes, regression.weights, modes, variances, pilot.sweeps)
+
+
+def _about_the_drift(
+    moves: Tensor, timing: Timing, shares: Tensor, dataset: Dataset
+) -> tuple[Tensor, Regression, Tensor]:
+    """People's slopes, their regression on the covariates, and what that leaves of the steps."""
+    slopes, precisions = timing.slopes(moves, shares)
+    regression = Regression.of(dataset.covariates, slopes, precisions)
+    expected = (slopes - regression.residuals(slopes))[:, None] * timing.intervals[..., None].to(slopes)
+    restored = (len(moves) / (len(moves) - len(regression.covariance))) ** 0.5
+    return slopes, regression, (moves - expected[timing.present]) * restored
 
 
 def _along_an_axis(fields: Tensor) -> Tensor:

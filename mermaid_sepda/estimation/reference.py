@@ -15,7 +15,7 @@ from ..geometry import separable
 from ..registration.likelihood import Comparison, Likelihood
 from ..registration.prior import LowRankPrior
 from ..registration.problem import Images, Problem
-from ..solvers.cholesky import BlockCholesky
+from ..solvers.cholesky import BlockCholesky, Downdated
 from .space import Scale
 
 WIDENING = 16
@@ -104,16 +104,20 @@ class Hessian:
         return dense, basis.adjoint(squares, [m.square() for m in scale.transform.matrices]).flatten().double()
 
     @cached_property
-    def factor(self) -> BlockCholesky:
+    def factor(self) -> BlockCholesky | Downdated:
         scale, (dense, diagonal) = self.reference.scale, self.information
         k, like, shading = len(self.index) - scale.shading.size, self.weight, scale.shading.precision
         hessian = dense.clone()
-        hessian[:, :k, :k] += self.prior.precision_block(self.index[:k]) / self.spread[:, None, None]
         hessian.diagonal(dim1=1, dim2=2)[:, k:] += shading
         if len(self.index) == scale.size:
+            hessian[:, :k, :k] += self.prior.precision_block(self.index[:k]) / self.spread[:, None, None]
             return BlockCholesky(hessian, like)
-        diagonal = diagonal + 1 / (self.prior.variances * self.spread.mean())
-        return BlockCholesky(hessian, like, self.index, torch.cat([diagonal.to(like), shading]))
+        # The prior's fields reach past the dense block. Cut off there, they would be far too stiff.
+        spread = self.spread.mean()
+        stationary, relief = 1 / (self.prior.variances * spread), self.prior.relief / spread.sqrt()
+        hessian.diagonal(dim1=1, dim2=2)[:, :k] += stationary[self.index[:k]]
+        block = BlockCholesky(hessian, hessian, self.index, torch.cat([diagonal + stationary, shading]))
+        return Downdated(block, torch.nn.functional.pad(relief, (0, len(shading))), like)
 
     def apply_information(self, rows: Float[Tensor, "g*n size"]) -> Float[Tensor, "g*n size"]:
         dense, diagonal = self.information
@@ -127,20 +131,21 @@ class Hessian:
         rows = torch.nn.functional.pad(moves, (0, self.reference.scale.size - size)).repeat(count, 1).to(self.weight)
         return self.factor.solve(self.apply_information(rows))[:, :size].unflatten(0, (count, -1)).mean(0)
 
-    def unshrunk(self, moves: Float[Tensor, "n moving"], count: int) -> Float[Tensor, "n moving"]:
-        """Most probable velocities, to first order as they would be under a prior w = `WIDENING` `count` as wide:
+    def shrinkage(self, moves: Float[Tensor, "n moving"], count: int) -> Float[Tensor, "n moving"]:
+        """What most probable velocities would gain, to first order, under a prior w = `WIDENING` `count` as wide:
 
-            (H + P / w)^-1 (H + P) v.
+            (H + P / w)^-1 (H + P) v - v.
 
         The prior that suits one subject would bias the mean of `count` of them towards zero.
         """
         size, wider = moves.shape[1], replace(self, spread=self.spread * WIDENING * count)
         pulls = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
-        return moves + (1 - 1 / (WIDENING * count)) * wider.factor.solve(pulls)[:, :size]
+        return (1 - 1 / (WIDENING * count)) * wider.factor.solve(pulls)[:, :size]
 
     def draws(self, count: int) -> Float[Tensor, "g*count size"]:
         """From a subject's posterior, less its mean. They are the same at every call."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.spread) * count, self.reference.scale.size))
+        size = self.reference.scale.size + (len(self.factor.extra) if isinstance(self.factor, Downdated) else 0)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.spread) * count, size))
         return self.factor.draws(torch.from_numpy(signs).to(self.weight))
 
     @cached_property

@@ -43,21 +43,22 @@ class LowRankPrior(Prior):
 
     def precision(self, unknowns: Tensor) -> Tensor:
         rows = unknowns.double()
-        return torch.addmm(rows / self.variances, rows @ self._relief.T, self._relief, alpha=-1).to(unknowns)
+        return torch.addmm(rows / self.variances, rows @ self.relief.T, self.relief, alpha=-1).to(unknowns)
 
     def root(self, white: Tensor) -> Tensor:
         own, shared = white.double().split([len(self.variances), len(self.factors)], 1)
         return torch.addmm(own * self.variances.sqrt(), shared, self.factors).to(white)
 
     def precision_block(self, index: Int[Tensor, " m"]) -> Float[Tensor, "m m"]:
-        relief = self._relief[:, index]
+        relief = self.relief[:, index]
         return torch.addmm(torch.diag(1 / self.variances[index]), relief.T, relief, alpha=-1)
 
     def variance_along(self, directions: Float[Tensor, "size r"]) -> Float[Tensor, " r"]:
         return self.variances @ directions.square() + (self.factors @ directions).square().sum(0)
 
     @cached_property
-    def _relief(self) -> Float[Tensor, "m size"]:
+    def relief(self) -> Float[Tensor, "m size"]:
+        """R, with C^-1 = diag(1 / `variances`) - R^T R."""
         weighted = self.factors / self.variances
         inner = weighted @ self.factors.T + torch.diag(torch.ones_like(weighted[:, 0]))
         relief: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky(inner), weighted, upper=False)

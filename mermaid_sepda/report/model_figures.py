@@ -83,7 +83,7 @@ def plot_modes(fit: FittedModel, geometry: Geometry | None = None, through: Thro
             moved = mode * (-sign / 2**SQUARINGS)
             for _ in range(SQUARINGS):
                 moved = moved + level.sampled(moved)((points + moved).expand(grid.dim, *moved.shape))
-            moved = level.sampled(moved)(identity.expand(grid.dim, *identity.shape))
+            moved = level.at_voxels(moved)
             images[i, f"Mode {i + 1} ({float(fit.mode_shares[i]):.0%}), {side} SD"] = plain(
                 source((identity + moved)[None])[0]
             )

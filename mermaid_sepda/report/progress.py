@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..parallel import Client, in_order
+from ..parallel import Client, in_order, threads_of
 from .durable import written
 from .record import plain
 
@@ -82,6 +82,9 @@ class Journal:
             return tensors
 
         return _Future(kept)
+
+    def nthreads(self) -> dict[str, int]:
+        return {"cluster": threads_of(self.cluster)}
 
     def _next_here(self) -> Any:
         if not self._left:

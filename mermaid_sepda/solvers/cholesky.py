@@ -1,5 +1,6 @@
 """Positive definite matrices that are dense in some rows and diagonal in the rest, as preconditioners."""
 
+from copy import copy
 from functools import cached_property
 
 import torch
@@ -23,6 +24,13 @@ class BlockCholesky:
         diagonal: Float[Tensor, " k"] | None = None,
     ) -> None:
         self.factor, self.index, self.diagonal = torch.linalg.cholesky(dense).to(like), index, diagonal
+
+    def to(self, like: Tensor) -> "BlockCholesky":
+        """In another precision."""
+        other = copy(self)
+        vars(other).pop("_inverse", None)
+        other.factor, other.diagonal = self.factor.to(like), None if self.diagonal is None else self.diagonal.to(like)
+        return other
 
     def solve(self, rows: Float[Tensor, "n k"]) -> Float[Tensor, "n k"]:
         """Applies the inverse."""
@@ -52,3 +60,23 @@ class BlockCholesky:
     @cached_property
     def _inverse(self) -> Tensor:
         return torch.cholesky_inverse(self.factor[0].double()).to(self.factor)
+
+
+class Downdated:
+    """B - R^T R for one block matrix B in float64 and a few rows R, by Woodbury's identity:
+
+    (B - R^T R)^-1 = B^-1 + U^T U,    U = chol(I - R B^-1 R^T)^-1 R B^-1.
+    """
+
+    def __init__(self, block: BlockCholesky, rows: Float[Tensor, "m k"], like: Tensor) -> None:
+        solved = block.solve(rows)
+        inner = torch.linalg.cholesky(torch.diag(torch.ones_like(rows[:, 0])) - rows @ solved.T)
+        self.extra = torch.linalg.solve_triangular(inner, solved, upper=False).to(like)
+        self.block = block.to(like)
+
+    def solve(self, rows: Float[Tensor, "n k"]) -> Float[Tensor, "n k"]:
+        return self.block.solve(rows).addmm_(rows @ self.extra.T, self.extra)
+
+    def draws(self, white: Float[Tensor, "n k+m"]) -> Float[Tensor, "n k"]:
+        own, shared = white.split([self.extra.shape[1], len(self.extra)], 1)
+        return self.block.draws(own).addmm_(shared, self.extra)
