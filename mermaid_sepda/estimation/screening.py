@@ -27,7 +27,8 @@ MASK_FLAT, FLATTER = 0.8, 0.3
 UNLIKE = 0.3
 """Of the usual correlation inside the anatomy. The most extreme of 346 ageing brains keep more."""
 FAR_BETTER = 0.6
-"""A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch."""
+"""A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch.
+For an image that is still like its reference inside, a change of contrast must leave under the square of it."""
 SCATTERED = 0.25
 """If more of the subjects have large poses, none of them is a fit reference, and all are aligned to their mean."""
 UNDERSHOOT = 0.7
@@ -123,19 +124,24 @@ def find_strays(
     """Images that are no deformed copy of their reference, and why. `usual` is what `resemblance` typically gives."""
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
-    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
-    for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
-        # It is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
-        one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
-        placings = torch.cat([poses[i : i + 1], _fitted(one, reference)])
-        placed = one[[0, 0]].placed(placings)
-        lefts, insides = resemblance(one[[0, 0]], reference, placings)
-        own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
+    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, dict[int, str]()
+    doubtful = ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist()
+    if not doubtful:
+        return strays
+    # Each is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
+    some, own = thumbnails[doubtful], references[doubtful] if len(references) > 1 else references
+    placings = poses[doubtful], _fitted(some, own)
+    lefts, insides = resemblance(some, own, placings[1])
+    lefts, unlikes = lefts.minimum(left[doubtful]), insides.maximum(inside[doubtful]) < least_inside
+    for row, (i, best, unlike) in enumerate(zip(doubtful, lefts.tolist(), unlikes.tolist(), strict=True)):
+        one, reference = some[[row]], own[[row if len(own) > 1 else 0]]
         if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
             strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * own - SLIGHT, _unusual(2 * usual_left)):
+        elif best <= _unusual(usual_left) and not unlike:
+            continue
+        elif _mirrored(one, reference) < min(FAR_BETTER * best, _unusual(2 * usual_left)):
             strays[i] = "it is upside down or mirrored"
-        elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
+        elif min(_remapped(one.placed(x[[row]]), reference) for x in placings) < FAR_BETTER ** (2 - unlike) * best:
             strays[i] = "it has another contrast"
         elif unlike:
             strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
