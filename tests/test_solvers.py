@@ -82,11 +82,26 @@ def test_descent_reaches_the_minimum_of_each_problem_in_a_batch(direction, count
     assert not minimise(objective, objective(0 * minima), direction(), 1e-14, 1).converged
 
 
-def test_the_line_search_backs_out_of_where_the_value_is_not_finite():
-    def barrier(x):
-        return Evaluation(x, (50 * x - x.log()).sum(1), 50 - 1 / x)
+def test_a_rejected_step_shows_the_curvature_that_the_preconditioner_missed():
+    """One direction is 50 times as stiff as expected, and the others are not slowed by it."""
+    stiff = torch.ones(SIZE).double().index_fill(0, torch.tensor(0), 50)
+    objective, counts = quadratic(torch.diag(stiff)[None], minima := 1 / stiff[None]), []
+    for redirected in (True, False):
+        direction, points = Lbfgs(torch.clone, 6, scale=None if redirected else 1.0), []
+        counted = lambda x, points=points: points.append(x) or objective(x)  # noqa: E731
+        redirect = direction.redirect if redirected else None
+        outcome = minimise(counted, objective(0 * minima), direction, 1e-3, 50, redirect=redirect)
+        counts.append((len(points), float(outcome.at.value)))
+    assert counts[0][1] < 1e-3 and counts[0] < counts[1]
 
-    outcome = minimise(barrier, barrier(torch.tensor([[1.0], [0.01]]).double()), Lbfgs(torch.clone, 4), 1e-12, 100)
+
+@pytest.mark.parametrize("redirected", [False, True])
+def test_the_line_search_backs_out_of_where_the_value_is_not_finite(redirected):
+    def barrier(x):
+        return Evaluation(x, (50 * x - x.log()).sum(1), 50 - 1 / x.relu())
+
+    start, direction = barrier(torch.tensor([[1.0], [0.01]]).double()), Lbfgs(torch.clone, 4)
+    outcome = minimise(barrier, start, direction, 1e-12, 100, redirect=direction.redirect if redirected else None)
     assert outcome.converged and outcome.at.point.numpy() == pytest.approx(0.02, rel=1e-4)
 
 

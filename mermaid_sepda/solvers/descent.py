@@ -51,8 +51,12 @@ def minimise(
     iterations: int,
     patience: int = 0,
     report: Callable[[Any], object] | None = None,
+    redirect: Callable[[Evaluation, Tensor], Tensor] | None = None,
 ) -> Outcome:
-    """Stops when the steps of `direction` predict a mean fall under `tolerance`, as the last `patience` have given."""
+    """Stops when the steps of `direction` predict a mean fall under `tolerance`, as the last `patience` have given.
+
+    `redirect` gives all steps but the first, from each trial and where it was accepted, so failed steps turn too.
+    """
     at, step, values = start, direction(start), [float(start.value.mean())]
     length, failures = torch.ones_like(start.value), torch.zeros_like(start.value)
     while True:
@@ -68,11 +72,14 @@ def minimise(
         rise = trial.value - at.value
         better = (rise <= ARMIJO * length * slope) & trial.gradient.sum(1).isfinite()
         vertex = (-slope * length / (2 * (rise - slope * length))).nan_to_num(0.0)
-        length = torch.where(better, 1.0, length * vertex.clamp(0.1, 0.5))
+        afresh = better | (failures == 0) if redirect else better
+        length = torch.where(afresh, 1.0, length * vertex.clamp(0.1, 0.5))
         failures = (failures + 1) * ~better
+        if redirect:
+            step = redirect(trial, better)
         if better.any():
             at = trial if better.all() else _merged(better, trial, at)
-            step = direction(at)
+            step = step if redirect else direction(at)
             values.append(float(at.value.mean()))
             if report:
                 report(at)

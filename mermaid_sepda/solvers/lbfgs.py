@@ -10,7 +10,7 @@ A step costs one product with the preconditioner. SciPy's and torch's L-BFGS tak
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from .descent import Evaluation, dot
@@ -20,22 +20,42 @@ Secants = tuple[Float[Tensor, "n m k"], Float[Tensor, "n m k"]]
 
 
 class Lbfgs:
-    """A `direction` for `minimise`. It learns from the points at which it is called, and from any known `secants`."""
+    """A `direction` for `minimise`. It learns from the points at which it is called, and from any known `secants`.
+
+    The preconditioner is rescaled to the last step's curvature, unless `scale` is None: it is then trusted as it is.
+    """
 
     def __init__(
-        self, precondition: Callable[[Tensor], Tensor], memory: int, secants: Secants | None = None, scale: float = 1.0
+        self,
+        precondition: Callable[[Tensor], Tensor],
+        memory: int,
+        secants: Secants | None = None,
+        scale: float | None = 1.0,
     ) -> None:
-        self.precondition, self.memory, self.scale = precondition, memory, torch.tensor(scale)
+        self.precondition, self.memory, self.scale = precondition, memory, torch.tensor(scale or 1.0)
+        self.rescales = scale is not None
         self.history = [] if secants is None else [*secants, precondition(secants[1].flatten(0, 1)).view_as(secants[1])]
         """S, Y and P Y."""
         self._last: list[Tensor] = []
 
     def __call__(self, at: Evaluation) -> Float[Tensor, "n k"]:
-        gradient, solved = at.gradient, self.precondition(at.gradient)
-        now = [at.point, gradient, solved]
+        self._last = self._seen(at)
+        return self._step()
+
+    def redirect(self, trial: Evaluation, accepted: Bool[Tensor, " n"]) -> Float[Tensor, "n k"]:
+        """Learns from a `trial` even where it was rejected. The step of such a problem is from its last point."""
+        pairs = zip(self._seen(trial), self._last, strict=True)
+        self._last = [torch.where(accepted[:, None], new, old) for new, old in pairs]
+        return self._step()
+
+    def _seen(self, at: Evaluation) -> list[Tensor]:
+        now = [at.point, at.gradient, self.precondition(at.gradient)]
         if self._last:
             self._learn(*[new - old for new, old in zip(now, self._last, strict=True)])
-        self._last = now
+        return now
+
+    def _step(self) -> Float[Tensor, "n k"]:
+        _, gradient, solved = self._last
         if not self.history:
             return -self.scale.view(-1, 1).to(solved) * solved
         steps, changes, solved_changes = self.history
@@ -53,8 +73,9 @@ class Lbfgs:
     def _learn(self, step: Tensor, change: Tensor, solved_change: Tensor) -> None:
         """A problem that has not moved, or has met negative curvature, gets a pair of zeros."""
         curvature = dot(step, change)
-        convex = curvature > 0
-        self.scale = torch.where(convex, curvature / dot(change, solved_change), self.scale.to(curvature))
-        new = [(x * convex[:, None])[:, None] for x in (step, change, solved_change)]
+        convex = (curvature > 0) & curvature.isfinite()
+        if self.rescales:
+            self.scale = torch.where(convex, curvature / dot(change, solved_change), self.scale.to(curvature))
+        new = [torch.where(convex[:, None], x, 0)[:, None] for x in (step, change, solved_change)]
         kept = (torch.cat([old[:, 1 - self.memory :], x], 1) for old, x in zip(self.history, new, strict=False))
         self.history = list(kept) or new
