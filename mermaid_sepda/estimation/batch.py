@@ -45,8 +45,9 @@ def solve(
     likelihood = problem.likelihood
 
     def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
-        direction = Lbfgs(hessian.factor.solve, MEMORY)
-        outcome = minimise(on, on.state(point, *there), direction, TOLERANCE * hessian.degrees, iterations)
+        direction = Lbfgs(hessian.factor.solve, MEMORY, scale=None)
+        first, tolerance = on.state(point, *there), TOLERANCE * hessian.degrees
+        outcome = minimise(on, first, direction, tolerance, iterations, redirect=direction.redirect)
         found: Tensor = outcome.at.point + outcome.step
         return found
 
