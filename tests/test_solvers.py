@@ -82,17 +82,15 @@ def test_descent_reaches_the_minimum_of_each_problem_in_a_batch(direction, count
     assert not minimise(objective, objective(0 * minima), direction(), 1e-14, 1).converged
 
 
-def test_a_rejected_step_shows_the_curvature_that_the_preconditioner_missed():
-    """One direction is 50 times as stiff as expected, and the others are not slowed by it."""
-    stiff = torch.ones(SIZE).double().index_fill(0, torch.tensor(0), 50)
-    objective, counts = quadratic(torch.diag(stiff)[None], minima := 1 / stiff[None]), []
-    for redirected in (True, False):
-        direction, points = Lbfgs(torch.clone, 6, scale=None if redirected else 1.0), []
-        counted = lambda x, points=points: points.append(x) or objective(x)  # noqa: E731
-        redirect = direction.redirect if redirected else None
-        outcome = minimise(counted, objective(0 * minima), direction, 1e-3, 50, redirect=redirect)
-        counts.append((len(points), float(outcome.at.value)))
-    assert counts[0][1] < 1e-3 and counts[0] < counts[1]
+def test_a_rejected_trial_turns_the_step_from_the_point_before_it():
+    objective, direction = quadratic(positive(2), normal(2, SIZE)), Lbfgs(torch.clone, memory=3, scale=None)
+    first, trial = (objective(x) for x in normal(2, 2, SIZE, seed=2))
+    direction(first)
+    found = direction.redirect(trial, torch.tensor([True, False]))
+    for i, origin in enumerate([trial, first]):
+        s, y = trial.point[i] - first.point[i], trial.gradient[i] - first.gradient[i]
+        turn = torch.eye(SIZE) - torch.outer(s, y) / (s @ y)
+        torch.testing.assert_close(found[i], -(turn @ turn.T + torch.outer(s, s) / (s @ y)) @ origin.gradient[i])
 
 
 @pytest.mark.parametrize("redirected", [False, True])

@@ -124,27 +124,26 @@ def find_strays(
     """Images that are no deformed copy of their reference, and why. `usual` is what `resemblance` typically gives."""
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
-    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, dict[int, str]()
-    doubtful = ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist()
-    if not doubtful:
-        return strays
-    # Each is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
-    some, own = thumbnails[doubtful], references[doubtful] if len(references) > 1 else references
-    placings = poses[doubtful], _fitted(some, own)
-    lefts, insides = resemblance(some, own, placings[1])
-    lefts, unlikes = lefts.minimum(left[doubtful]), insides.maximum(inside[doubtful]) < least_inside
-    for row, (i, best, unlike) in enumerate(zip(doubtful, lefts.tolist(), unlikes.tolist(), strict=True)):
-        one, reference = some[[row]], own[[row if len(own) > 1 else 0]]
-        if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
-            strays[i] = "it is a mask or a label image"
-        elif best <= _unusual(usual_left) and not unlike:
-            continue
-        elif _mirrored(one, reference) < min(FAR_BETTER * best, _unusual(2 * usual_left)):
-            strays[i] = "it is upside down or mirrored"
-        elif min(_remapped(one.placed(x[[row]]), reference) for x in placings) < FAR_BETTER ** (2 - unlike) * best:
-            strays[i] = "it has another contrast"
-        elif unlike:
-            strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
+    least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
+    doubtful = ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten()
+    for some in doubtful.split(SAMPLE) if len(doubtful) else ():
+        # Each is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
+        own, theirs = thumbnails[some], references[some] if len(references) > 1 else references
+        placings = poses[some], _fitted(own, theirs)
+        lefts, insides = (torch.stack(x) for x in zip(*[resemblance(own, theirs, x) for x in placings], strict=True))
+        placed, least, unlike = [own.placed(x) for x in placings], lefts.amin(0), insides.amax(0) < least_inside
+        odd, most = (least > _unusual(usual_left)) | unlike, (FAR_BETTER * least).clamp_max(_unusual(2 * usual_left))
+        mirrored = odd & _mirrored(own, theirs, most) if odd.any() else odd
+        for j, i in enumerate(some.tolist()):
+            remapped = min(_remapped(x[[j]], theirs[[j % len(theirs)]]) for x in placed)
+            if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
+                strays[i] = "it is a mask or a label image"
+            elif mirrored[j]:
+                strays[i] = "it is upside down or mirrored"
+            elif odd[j] and remapped < FAR_BETTER ** (1 if unlike[j] else 2) * least[j]:
+                strays[i] = "it has another contrast"
+            elif unlike[j]:
+                strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
 
@@ -175,12 +174,16 @@ def _fitted(thumbnails: Thumbnails, reference: Tensor) -> Poses:
     return thumbnails.aligned(reference, "affine", thumbnails.aligned(reference, "rigid"))
 
 
-def _mirrored(one: Thumbnails, reference: Tensor) -> float:
-    """The least that is left unexplained of any mirror image, once it is aligned."""
-    axes = range(1, one.values.dim())
+def _mirrored(thumbnails: Thumbnails, references: Tensor, most: Float[Tensor, " n"]) -> Tensor:
+    """Whether any mirror image of each, once it is aligned, leaves less than `most` unexplained."""
+    axes = range(1, thumbnails.values.dim())
     flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
-    mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    return float(_unexplained(mirrors.placed(_fitted(mirrors, reference)), reference).min())
+    parts = (torch.cat([x.flip(flip) for flip in flips]) for x in (thumbnails.values, thumbnails.weight))
+    mirrors, theirs = (
+        Thumbnails(thumbnails.level, *parts),
+        torch.cat([references] * (len(flips) if len(references) > 1 else 1)),
+    )
+    return _unexplained(mirrors.placed(_fitted(mirrors, theirs)), theirs).view(len(flips), -1).amin(0) < most
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
