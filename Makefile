@@ -28,7 +28,7 @@ gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
 
 paper: .venv/installed
-	$(BIN)/python -m demos.paper
+	$(BIN)/python -m benchmarks.paper
 
 .venv/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv

@@ -106,6 +106,7 @@ def longitudinal(seeds):
     """200 subjects with their own OASIS baselines, seen after 0.5 to 1.5 units of time."""
     truth, momentum, results = true_noise(CASES[0]), scene().momentum / 2, {}
     baselines, times = cases.oasis()[np.arange(200) % 70], np.repeat([0.5, 0.75, 1.0, 1.25, 1.5], 40)
+    baselines *= np.linspace(1, 1.1, 200, dtype=np.float32)[:, None, None]  # or the repeats would be one person
     for seed in seeds:
         images = cases.follow_ups(baselines, times, momentum, truth, seed)
         for label, drift in (("drift known", momentum), ("drift unknown", None)):

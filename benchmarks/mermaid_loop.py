@@ -2,10 +2,13 @@
 
     python -m benchmarks.mermaid_loop [--seeds N] [--scenes NAME ...]
 
-As a program: how near mermaid's optimizers come to the true amplitudes and drift from a cold start, beside `estimate`.
+As a program: how near mermaid's optimizers come to the true amplitudes and drift from a cold start, beside `estimate`,
+and what a warm start costs.
 """
 
 import argparse
+import time
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -22,13 +25,21 @@ from .measure import row, table
 COLD_RUNS = ("lbfgs_ls", 50), ("lbfgs_ls", 200), ("adam", 200), ("sgd", 200)
 
 
-def run_model(model, sources, targets, momentum=None, sections=None, **options):
+HASTY = {
+    "name": "sgd",
+    "sgd": {"individual": {"lr": 0.1}, "shared": {"lr": 0.1}},
+    "single_scale": {"nr_of_iterations": 100, "rel_ftol": 1e-7},
+}
+"""What mermaid's demo asks of the optimizer."""
+
+
+def run_model(model, sources, targets, momentum=None, sections=None, optimizer=None, **options):
     """The finished pair, for `sources` and `targets` `[n, *grid]`. `sections` go in `model.registration_model`."""
     from mermaid.module_parameters import ParameterDict
     from mermaid.simple_interface import RegisterImagePair
 
     params, pair = ParameterDict(), RegisterImagePair()
-    params.ext = {"model": {"registration_model": sections or {}}}
+    params.ext = {"model": {"registration_model": sections or {}}, "optimizer": deepcopy(optimizer or {})}
     if momentum is not None:
         pair.set_model_parameters({"m": torch.from_numpy(momentum)[None]})
     spacing = np.array(Grid(sources.shape[1:]).step)
@@ -74,6 +85,19 @@ def cold_errors(scene, truth, images, optimizer, iterations):
     return errors(scene, truth, sepda.fitted_noise(pair).amplitudes, momentum)
 
 
+def warm_cost(scene, truth, images):
+    """The least processor seconds of `estimate` and of a warm run under `HASTY`, and the latter's iterations."""
+    sections, seconds = {"noise": described(truth.layout())}, []
+    for _ in range(4):
+        start = time.process_time()
+        sepda.estimate(scene.template, images, truth.layout())
+        between = time.process_time()
+        with quiet():
+            pair = run_model("sepda_moment", scene.template[None], images, None, sections, HASTY)
+        seconds.append((between - start, time.process_time() - between))
+    return *np.min(seconds, 0), len(pair.get_history()["energy"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
@@ -94,6 +118,11 @@ def main():
         for method, values in found.items():
             worst = (np.array(values) / found["`estimate`"]).max(0)
             row(name, method, *[f"{x:.3f}" for x in np.mean(values, 0)], "{:.2f}, {:.2f}".format(*worst))
+    table("A warm start that is allowed 100 steps of `sgd`", "Template", "`estimate` (s)", "Run (s)", "Ratio", "Steps")
+    for name in options.scenes:
+        scene = cases.scene(name)
+        alone, run, steps = warm_cost(scene, truth, cases.cohort(scene.template, scene.momentum, truth))
+        row(name, f"{alone:.2f}", f"{run:.2f}", f"{run / alone:.2f}", steps)
 
 
 if __name__ == "__main__":

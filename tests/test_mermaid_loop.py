@@ -9,18 +9,12 @@ from scipy import ndimage
 
 import mermaid_sepda as sepda
 from benchmarks.cases import Scene, relative_error
-from benchmarks.mermaid_loop import errors
+from benchmarks.mermaid_loop import HASTY, errors
 from mermaid_sepda.geometry.grid import Grid
 from tests.mermaid_cases import SOLID, case, register, saved, settings
 from tests.phantoms import corners, independent_cohort, phantom, swirl
 
 COLD = {"warm_start": False}
-HASTY = {
-    "name": "sgd",
-    "sgd": {"individual": {"lr": 0.1}, "shared": {"lr": 0.1}},
-    "single_scale": {"nr_of_iterations": 100, "rel_ftol": 1e-7},
-}
-"""What mermaid's demo asks of the optimizer."""
 
 
 @cache

@@ -1,6 +1,6 @@
 """Experiments A and B of the stochastic EPDiff paper, with its Tables 1 and 2 and its kinds of figure.
 
-    python -m demos.paper [--out DIR] [--seeds N]
+    python -m benchmarks.paper [--out DIR] [--seeds N]
 
 The template is the paper's brain if SEPDA_DATA is set, and else the shipped MNI152 slice. Each cohort is 500 images
 from the independent sampler, which takes most of the time; its maps are kept in SEPDA_CACHE (out/cohorts).
@@ -14,13 +14,12 @@ import nrrd
 import numpy as np
 
 import mermaid_sepda as sepda
-from benchmarks import cases
-from benchmarks.measure import row, table
 from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.noise.covariance import summed_norm
 from mermaid_sepda.plugin.quiet import quiet
 
-from . import paper_figures
+from . import cases, paper_figures
+from .measure import row, table
 
 TITLES = ("Gaussian hexagonal", "B-spline hexagonal", "Gaussian square", "Sinusoidal")
 NAMES = dict(zip(TITLES, cases.CASES, strict=True))
