@@ -58,10 +58,10 @@ class _Equations(torch.nn.Module):
         super().__init__()
         self.band, self.synthesise, self.dim, self.fused = flow.band, flow.synthesise, flow.model.grid.dim, fused
 
-    def f_and_g_prod(self, t, y, pushes):
+    def f_and_g_prod(self, t, y, scaled):
         band, shape = self.band, (len(y), self.dim, *self.band.nodes)
         m, moved = (part.reshape(shape) for part in y.chunk(2, 1))
-        velocity, noise = band.smooth(m), self.synthesise(pushes)
+        velocity, noise = band.smooth(m), self.synthesise(scaled)
 
         def transport(w):
             changes = coadjoint(w, m, band.spectral, partials(band.local, w)), advection(w, moved, band.local, plus=w)
@@ -72,15 +72,15 @@ class _Equations(torch.nn.Module):
         return transport(velocity), transport(noise)
 
 
-def torchsde_displacements(flow, pushes, fused=False):
-    """What `flow.displacements(pushes)` gives, by torchsde's Heun. The increments cost it nothing to draw."""
+def torchsde_displacements(flow, scaled, fused=False):
+    """What `flow.displacements(scaled)` gives, by torchsde's Heun. The increments cost it nothing to draw."""
     import torchsde
 
-    (count, steps, _), dim = pushes.shape, flow.model.grid.dim
-    increments = pushes.transpose(0, 1).contiguous()
+    (count, steps, _), dim = scaled.shape, flow.model.grid.dim
+    increments = scaled.transpose(0, 1).contiguous()
 
     class Given(torchsde.BaseBrownian):
-        dtype, device, shape, levy_area_approximation = pushes.dtype, pushes.device, increments.shape[1:], "none"
+        dtype, device, shape, levy_area_approximation = scaled.dtype, scaled.device, increments.shape[1:], "none"
 
         def __call__(self, ta, tb=None, return_U=False, return_A=False):
             return increments[round(float(ta) * steps)]

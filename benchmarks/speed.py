@@ -176,19 +176,19 @@ def volume(p, full):
 
 
 def stepper(p, full):
-    pushes = p.model.pushes(p.increments(32))
+    scaled = p.model.scaled_increments(p.increments(32))
     flow = Flow(p.model, first_nodes(p.model))
-    exact = Flow(p.model, flow.band.nodes, substeps=16).displacements(pushes)
+    exact = Flow(p.model, flow.band.nodes, substeps=16).displacements(scaled)
     works = {
-        "ours": partial(flow.displacements, pushes),
-        "torchsde, drift and noise as its two terms": partial(peers.torchsde_displacements, flow, pushes),
-        "torchsde, the drift hidden in the noise term": partial(peers.torchsde_displacements, flow, pushes, True),
+        "ours": partial(flow.displacements, scaled),
+        "torchsde, drift and noise as its two terms": partial(peers.torchsde_displacements, flow, scaled),
+        "torchsde, the drift hidden in the noise term": partial(peers.torchsde_displacements, flow, scaled, True),
     }
     times = median_seconds(*works.values(), runs=9)
     title = f"Heun steppers on our right-hand side: 32 paths, {STEPS} steps, {flow.band.nodes} nodes"
     table(title, "Stepper", "ms a path", "Over ours", "Error against 16 times the steps (px rms)")
     for (name, work), time in zip(works.items(), times, strict=True):
-        row(name, f"{time / len(pushes) * 1e3:.3f}", f"{time / times[0]:.2f}x", p.pixels(work() - exact))
+        row(name, f"{time / len(scaled) * 1e3:.3f}", f"{time / times[0]:.2f}x", p.pixels(work() - exact))
 
 
 def threads(p, full):

@@ -71,11 +71,11 @@ def test_spline(shape, dtype):
 def test_the_time_loop_never_waits_for_the_host():
     image, noise, momentum = scene()
     flow = Flow(Model(Grid(image.shape), GaussianKernel(), noise, momentum.cuda(), image.cuda()), (24, 24))
-    pushes = torch.full((2, 4, 4, 2), 0.01, device="cuda")
-    expected = flow.displacements(pushes)
+    scaled = torch.full((2, 4, 4, 2), 0.01, device="cuda")
+    expected = flow.displacements(scaled)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        again = flow.displacements(pushes)
+        again = flow.displacements(scaled)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)

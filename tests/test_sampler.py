@@ -68,18 +68,18 @@ def slope(sizes, errors):
 def test_order_two_along_a_fixed_path(kind):
     momentum = torch.tensor(MOMENTUM).double()
     model = Model(GRID, GaussianKernel(), NOISE, momentum, momentum)
-    pushes = model.pushes(wiener(4, 2, 8, dtype=torch.float64))
-    *maps, exact = (kind(model, (20, 16), substeps).at(pushes, GRID.axes) for substeps in (1, 2, 4, 8, 64))
+    scaled = model.scaled_increments(wiener(4, 2, 8, dtype=torch.float64))
+    *maps, exact = (kind(model, (20, 16), substeps).at(scaled, GRID.axes) for substeps in (1, 2, 4, 8, 64))
     assert slope([1, 2, 4, 8], [voxel_rms(x - exact, GRID) for x in maps]) == pytest.approx(-2, abs=0.15)
 
 
 def test_strong_order_one_half_towards_the_wiener_path():
     like = torch.empty(0, dtype=torch.float64)
     model = Model(GRID, GaussianKernel(), NOISE, None, like)
-    pushes = model.pushes(wiener(64, 512, 8, dtype=torch.float64))
+    scaled = model.scaled_increments(wiener(64, 512, 8, dtype=torch.float64))
     flow, counts = Flow(model, (16, 16)), [4, 8, 16, 32]
-    exact = flow.displacements(pushes)
-    errors = [voxel_rms(flow.displacements(pushes.unflatten(1, (n, -1)).sum(2)) - exact, GRID) for n in counts]
+    exact = flow.displacements(scaled)
+    errors = [voxel_rms(flow.displacements(scaled.unflatten(1, (n, -1)).sum(2)) - exact, GRID) for n in counts]
     assert slope(counts, errors) == pytest.approx(-0.5, abs=0.1)
 
 

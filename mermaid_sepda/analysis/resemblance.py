@@ -28,5 +28,7 @@ def drawn_scores(fit: FittedModel) -> Float[Tensor, "draws k"]:
     flow, source = TracedFlow(model, first_nodes(model, NODES_PER_WIDTH)), fine.spline(template[None])
     increments = SeededPaths(model, 0, STEPS, range(0)).draw(0, range(DRAWS[grid.dim]))
     parts = increments.split(max(1, 2**18 // fine.reduce(template).numel()))
-    images = torch.cat([source(flow.at(model.pushes(x), fine.axes) + mesh(fine.axes, template)) for x in parts])
+    images = torch.cat(
+        [source(flow.at(model.scaled_increments(x), fine.axes) + mesh(fine.axes, template)) for x in parts]
+    )
     return fit.check.scores_of(small.from_level(fine, images))

@@ -43,7 +43,7 @@ class Model:
         """The number of Wiener processes."""
         return len(self.noise.owners(self.grid.dim))
 
-    def pushes(self, increments: Float[Tensor, "n steps w"]) -> Float[Tensor, "n steps w"]:
+    def scaled_increments(self, increments: Float[Tensor, "n steps w"]) -> Float[Tensor, "n steps w"]:
         """Wiener increments times the amplitudes of their time steps."""
         table = self.noise.weights(self.like, self.grid.dim)
         if len(table) == 1:
@@ -63,33 +63,33 @@ class Flow:
         self.momentum = None if model.momentum is None else self.band.restrict(model.momentum)
 
     @quietly
-    def displacements(self, pushes: Float[Tensor, "n steps w"], synthesise: Synthesis | None = None) -> Tensor:
-        """The final displacement `[n, d, *nodes]` of each path. `pushes` weigh the model's fields, or these others."""
+    def displacements(self, scaled: Float[Tensor, "n steps w"], synthesise: Synthesis | None = None) -> Tensor:
+        """The final displacement `[n, d, *nodes]` of each path. `scaled` weigh the model's fields, or these others."""
         synthesise = synthesise or self.synthesise
-        still = synthesise(pushes[:1, 0]).expand(len(pushes), -1, *self.band.nodes)
+        still = synthesise(scaled[:1, 0]).expand(len(scaled), -1, *self.band.nodes)
         traced = still.requires_grad or (self.momentum is not None and self.momentum.requires_grad)
         still = torch.zeros_like(still, memory_format=torch.contiguous_format)
         band = self.band.in_numpy if is_small(still) and not traced else self.band
         moved = same_as(still, band.symbol)
-        for step, (early, late) in enumerate(self._fields(pushes, band, synthesise)):
+        for step, (early, late) in enumerate(self._fields(scaled, band, synthesise)):
             first = advection(early, moved, band.local, plus=early) if step else early
             moved = _heun(moved, first, advection(late, moved - first, band.local, plus=late))
         return tensor(moved)
 
-    def at(self, pushes: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
+    def at(self, scaled: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
         """The same on the tensor product of `axes`."""
-        return self.band.read(self.displacements(pushes), axes)
+        return self.band.read(self.displacements(scaled), axes)
 
-    def _fields(self, pushes: Tensor, band: Band, synthesise: Synthesis) -> Iterator[tuple[Field, Field]]:
+    def _fields(self, scaled: Tensor, band: Band, synthesise: Synthesis) -> Iterator[tuple[Field, Field]]:
         """Steps the momentum, and gives w at the start and the predicted end of each step."""
         # Where the fields outweigh their sums, one pass over them serves many steps.
-        chunks = (pushes / self.substeps).transpose(0, 1).split(max(1, pushes.shape[2] // (4 * len(pushes))))
+        chunks = (scaled / self.substeps).transpose(0, 1).split(max(1, scaled.shape[2] // (4 * len(scaled))))
         noises = (same_as(noise, band.symbol) for steps in chunks for noise in synthesise(steps))
         noises = (noise for noise in noises for _ in range(self.substeps))
         if self.momentum is None:
             yield from ((noise, noise) for noise in noises)
             return
-        steps = pushes.shape[1] * self.substeps
+        steps = scaled.shape[1] * self.substeps
         m, symbol = same_as(self.momentum, band.symbol), band.symbol * float(self.model.time / steps)
         for step, noise in enumerate(noises, 1):
             early = band.filter(m, symbol) + noise
@@ -115,22 +115,22 @@ class TracedFlow(Flow):
     Strong noise draws the map out into filaments that no coarse grid can carry, though the fields stay smooth.
     """
 
-    def at(self, pushes: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
+    def at(self, scaled: Float[Tensor, "n steps w"], axes: Axes) -> Tensor:
         band, dim = self.band, self.model.grid.dim
-        origin, step = (per_axis(x, pushes) for x in ([x[0] for x in band.axes], band.step))
-        start = (mesh(axes, pushes) - origin) / step
+        origin, step = (per_axis(x, scaled) for x in ([x[0] for x in band.axes], band.step))
+        start = (mesh(axes, scaled) - origin) / step
         # The nodes stop half a cell short of the border, and the spline that extends them is read a node further out.
         wider = band.reader(
             [np.concatenate([[x[0] - h], x, [x[-1] + h]]) for x, h in zip(band.axes, band.step, strict=True)]
         )
-        low, high = ((per_axis(x, pushes) - origin) / step for x in ([0.0] * dim, self.model.grid.extent))
+        low, high = ((per_axis(x, scaled) - origin) / step for x in ([0.0] * dim, self.model.grid.extent))
 
         def read(field: Tensor, points: Tensor) -> Tensor:
             spline = Spline(separable.apply(wider, field / step).flatten(0, 1), dim)
             return spline((points.clamp(low, high) + 1).repeat_interleave(dim, 0)).view_as(points)
 
-        points = start.expand(len(pushes), *start.shape)
-        for early, late in reversed(list(self._fields(pushes, band, self.synthesise))):
+        points = start.expand(len(scaled), *start.shape)
+        for early, late in reversed(list(self._fields(scaled, band, self.synthesise))):
             first = read(late, points)
             points = points - (first + read(early, points - first)) / 2
         return (points - start) * step

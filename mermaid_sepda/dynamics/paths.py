@@ -12,6 +12,7 @@ from ..errors import InputError
 from .flow import Model
 
 PROBE_SEED = 2**64
+"""Of the fixed paths by which a resolution is checked."""
 
 
 class SeededPaths:

@@ -54,7 +54,7 @@ def resolve(
     effort: int = MAX_EFFORT,
     per_width: float = NODES_PER_WIDTH,
 ) -> Flow:
-    """The cheapest flow found whose maps for the pushes `probes` are within `tolerance` voxels rms of finer ones.
+    """The cheapest flow found whose maps for the paths `probes` are within `tolerance` voxels rms of finer ones.
 
     Nodes times substeps may grow to `effort` times the first guess, or a grid of 24 nodes a side.
     """

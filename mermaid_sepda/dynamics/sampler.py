@@ -25,6 +25,7 @@ from .paths import GivenPaths, SeededPaths
 from .resolution import first_nodes, resolve
 
 MAX_RESULT_VALUES = 2**32
+"""Of one call's images and maps: 16 GB."""
 SAFE_STRETCH = 0.25
 """A map whose determinant stays above this at the nodes cannot fold between them, at the resolution checked."""
 CARRYING_EFFORT = 32
@@ -110,11 +111,11 @@ class Drawer:
     def __init__(self, model: Model, template: Spline, probes: Tensor, tolerance: float) -> None:
         self.model, self.template, self.tolerance, grid = model, template, tolerance, model.grid
         budget = 2**16 if model.like.is_cpu else 2**22
-        self.flow = _carrying(model, model.pushes(probes), tolerance) or resolve(
-            model, model.pushes(probes), tolerance, TracedFlow
+        self.flow = _carrying(model, model.scaled_increments(probes), tolerance) or resolve(
+            model, model.scaled_increments(probes), tolerance, TracedFlow
         )
         if isinstance(self.flow, TracedFlow):
-            self.lattice = _lattice(self.flow, model.pushes(probes[:1]), tolerance)
+            self.lattice = _lattice(self.flow, model.scaled_increments(probes[:1]), tolerance)
             size = 2 * budget // math.prod(self.lattice.nodes)
         else:
             size = min(budget // math.prod(self.flow.band.nodes), 16 * budget // math.prod(grid.shape))
@@ -123,24 +124,24 @@ class Drawer:
 
     def draw(self, increments: Float[Tensor, "n steps w"], wanted: slice) -> tuple[Tensor, Tensor]:
         """The `wanted` part of the batch. A path that folds is traced, and smoothed there if it still does."""
-        grid, flow, pushes = self.model.grid, self.flow, self.model.pushes(increments)
+        grid, flow, scaled = self.model.grid, self.flow, self.model.scaled_increments(increments)
         if isinstance(flow, TracedFlow):
-            moved, doubtful = flow.at(pushes, self.lattice.axes), pushes.new_ones(len(pushes), dtype=torch.bool)
+            moved, doubtful = flow.at(scaled, self.lattice.axes), scaled.new_ones(len(scaled), dtype=torch.bool)
             maps = (moved if self.lattice.nodes == grid.shape else self.lattice.interpolate(moved)) + self.identity
         else:
-            moved = flow.displacements(pushes)
+            moved = flow.displacements(scaled)
             maps = flow.band.interpolate(moved).add_(self.identity)
             doubtful = ~(stretch(partials(flow.band.local, moved.detach())).flatten(1).amin(1) > SAFE_STRETCH)
-        maps, pushes = maps[wanted], pushes[wanted]
+        maps, scaled = maps[wanted], scaled[wanted]
         suspects = doubtful[wanted].nonzero().flatten()
         for i in suspects[folded(maps[suspects], grid).flatten(1).any(1)].tolist() if len(suspects) else ():
-            maps[i] = self._unfolded(maps[i].clone(), pushes[i : i + 1])
+            maps[i] = self._unfolded(maps[i].clone(), scaled[i : i + 1])
         return self.template(grid.to_index(maps)), maps
 
-    def _unfolded(self, map: Tensor, pushes: Tensor) -> Tensor:
+    def _unfolded(self, map: Tensor, scaled: Tensor) -> Tensor:
         grid = self.model.grid
         if not isinstance(self.flow, TracedFlow):
-            map = resolve(self.model, pushes, self.tolerance, TracedFlow).at(pushes, grid.axes)[0] + self.identity
+            map = resolve(self.model, scaled, self.tolerance, TracedFlow).at(scaled, grid.axes)[0] + self.identity
         if (mended := smoothed_over(map, grid)) is None:
             raise ConvergenceError(
                 "The noise is too strong for its width: a map is sheared so far that it folds between this image's "
@@ -149,24 +150,24 @@ class Drawer:
         return mended
 
 
-def _carrying(model: Model, pushes: Tensor, tolerance: float) -> Flow | None:
+def _carrying(model: Model, scaled: Tensor, tolerance: float) -> Flow | None:
     """A flow that carries the map on its own grid, if one can."""
     first = Flow(model, first_nodes(model))
-    slopes = torch.stack(partials(first.band.local, first.synthesise(pushes.sum(1)).detach()))
+    slopes = torch.stack(partials(first.band.local, first.synthesise(scaled.sum(1)).detach()))
     if slopes.abs().max() > CARRIED_STRAIN:
         return None
     try:
-        return resolve(model, pushes, tolerance, effort=CARRYING_EFFORT)
+        return resolve(model, scaled, tolerance, effort=CARRYING_EFFORT)
     except ConvergenceError:
         return None
 
 
 @torch.no_grad()
-def _lattice(flow: TracedFlow, pushes: Tensor, tolerance: float) -> Band:
+def _lattice(flow: TracedFlow, scaled: Tensor, tolerance: float) -> Band:
     """The coarsest cells to trace from which the voxels can be interpolated, or else the voxels themselves."""
     model, grid = flow.model, flow.model.grid
     checks = grid.cells([min(n, 31) for n in grid.shape])
-    exact = flow.at(pushes, checks)
+    exact = flow.at(scaled, checks)
     for factor in (1, 1.5, 2.25):
         band = Band(
             grid,
@@ -177,7 +178,7 @@ def _lattice(flow: TracedFlow, pushes: Tensor, tolerance: float) -> Band:
         if 2 * math.prod(band.nodes) > math.prod(grid.shape):
             break
         if (
-            grid.to_index(band.read(flow.at(pushes, band.axes), checks) - exact).square().sum(1).mean()
+            grid.to_index(band.read(flow.at(scaled, band.axes), checks) - exact).square().sum(1).mean()
             < tolerance**2 / 2
         ):
             return band

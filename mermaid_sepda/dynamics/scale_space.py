@@ -93,12 +93,12 @@ def _blurred(powers: list[Tensor], blur: float) -> tuple[list[Spline], float, fl
 
 def _squared(coefficients: Tensor) -> Tensor:
     """The coefficients of the spline nearest to the square of this one, which the voxels alone would alias."""
-    readings = []
+    readers = []
     for size in coefficients.shape:
         offsets = np.linspace(0, size - 1, round(OVERSAMPLING * size))[:, None] - np.arange(-1, size + 1)
-        readings.append(_held(BSplineNoise.bump(torch.from_numpy(offsets**2)).numpy(), 1))
-    fine = separable.apply(separable.tensors(readings, coefficients), coefficients).square_()
-    fits = [np.asarray(np.linalg.solve(reading.T @ reading, reading.T), float) for reading in readings]
+        readers.append(_held(BSplineNoise.bump(torch.from_numpy(offsets**2)).numpy(), 1))
+    fine = separable.apply(separable.tensors(readers, coefficients), coefficients).square_()
+    fits = [np.asarray(np.linalg.solve(reader.T @ reader, reader.T), float) for reader in readers]
     return separable.apply(separable.tensors(fits, fine), fine)
 
 

@@ -22,7 +22,7 @@ from ..geometry.fields import Field, add_product, is_small, quietly, same_as, te
 from ..geometry.grid import per_axis
 from ..geometry.separable import partials
 from .runge_kutta import State, runge_kutta
-from .transport import add_pulled, coadjoint, components, divergence, pushed
+from .transport import add_vjp, coadjoint, components, divergence, jvp
 
 STABLE_PHASE = 2.6  # Classical Runge-Kutta is stable while no wave turns by more than 2.83 radians in a step.
 
@@ -80,23 +80,23 @@ class Geodesic:
         if u is None:
             return [of_m]
         at.of_u.extend(partials(derivatives, u))
-        return [of_m, pushed(at.of_u, at.v, velocity)]
+        return [of_m, jvp(at.of_u, at.v, velocity)]
 
     def _tangent_decay(self, band: Band, at: _Stage, dm: Field, du: Field = None) -> State:
         velocity, derivatives = band.smooth(dm), band.spectral
         dv = components(velocity, self.dim)
         of_m = divergence([add_product(dm * v, at.m, change) for v, change in zip(at.v, dv, strict=True)], derivatives)
-        add_pulled(add_pulled(of_m, at.of_v, dm), partials(derivatives, velocity), at.m)
-        return [of_m] if du is None else [of_m, pushed(at.of_u + partials(derivatives, du), dv + at.v, velocity)]
+        add_vjp(add_vjp(of_m, at.of_v, dm), partials(derivatives, velocity), at.m)
+        return [of_m] if du is None else [of_m, jvp(at.of_u + partials(derivatives, du), dv + at.v, velocity)]
 
     def _adjoint_decay(self, band: Band, at: _Stage, a: Field, b: Field = None) -> State:
         """With `a` and `b` dual to m and u: ad_v a + K (b + (Du)^T b - ad*_a m), and -div(b v^T)."""
         derivatives = band.spectral
         of_a = partials(derivatives, a)
         turned = coadjoint(a, at.m, derivatives, of_a)
-        to_v = -turned if b is None else add_pulled(b - turned, at.of_u, b)
-        to_m = pushed(at.of_v, components(a, self.dim), band.smooth(to_v))
-        to_m -= pushed(of_a, at.v)
+        to_v = -turned if b is None else add_vjp(b - turned, at.of_u, b)
+        to_m = jvp(at.of_v, components(a, self.dim), band.smooth(to_v))
+        to_m -= jvp(of_a, at.v)
         return [to_m] if b is None else [to_m, -divergence([b * v for v in at.v], derivatives)]
 
     def _replay(self, decay: Callable[..., State], stages: Iterable[_Stage], state: list[Tensor]) -> list[Tensor]:

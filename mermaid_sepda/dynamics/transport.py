@@ -15,12 +15,12 @@ from ..geometry.separable import along, partials
 def coadjoint(w: Field, m: Field, derivatives: Sequence[Field], slopes: Sequence[Field] | None = None) -> Field:
     """ad*_w m = div(m w^T) + (Dw)^T m, in conservative form. `slopes` are those of w, if they are at hand."""
     flux = divergence([m * speed for speed in components(w, len(derivatives))], derivatives)
-    return add_pulled(flux, slopes or partials(derivatives, w), m)
+    return add_vjp(flux, slopes or partials(derivatives, w), m)
 
 
 def advection(w: Field, field: Field, derivatives: Sequence[Field], plus: Field | None = None) -> Field:
     """(D field) w for each channel of `field`, added to `plus` if given."""
-    return pushed(partials(derivatives, field), components(w, len(derivatives)), plus)
+    return jvp(partials(derivatives, field), components(w, len(derivatives)), plus)
 
 
 def components(w: Field, dim: int) -> list[Field]:
@@ -28,7 +28,7 @@ def components(w: Field, dim: int) -> list[Field]:
     return list(w.chunk(dim, -dim - 1)) if isinstance(w, Tensor) else [w[channel] for channel in _channels(dim)]
 
 
-def pushed(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None = None) -> Field:
+def jvp(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None = None) -> Field:
     """(Df) w, from the slopes of f and the components of w, added to `plus` if given."""
     total = slopes[0] * speeds[0]
     for axis in range(1, len(slopes)):
@@ -38,7 +38,7 @@ def pushed(slopes: Sequence[Field], speeds: Sequence[Field], plus: Field | None 
     return total
 
 
-def add_pulled(total: Field, slopes: Sequence[Field], covector: Field) -> Field:
+def add_vjp(total: Field, slopes: Sequence[Field], covector: Field) -> Field:
     """Adds (Df)^T covector to `total` in place, from the slopes of f."""
     dim = len(slopes)
     weights = components(covector, dim)

@@ -19,6 +19,10 @@ MISMATCH = 0.15
 The expansion to first order leaves up to a third of this where the layout is right."""
 
 
+MOST_FACTOR = 100.0
+"""Either way. A profile that the subjects hardly show could otherwise be driven to zero or without bound."""
+
+
 def calibration(model: MixedModel, parameters: Parameters, basis: Basis, time: float) -> Tensor | None:
     """A factor for each fitted variance, by multiplicative steps that keep it positive; None if none is called for."""
     design, dim, columns = model.design, basis.grid.dim, model.design.columns(time)
@@ -33,10 +37,11 @@ def calibration(model: MixedModel, parameters: Parameters, basis: Basis, time: f
     wanted = (fields * mixed).sum((0, 1)).double().clamp_min(0)
     own = torch.nn.functional.one_hot(design.owners).to(wanted)
     parts = own.T @ (fields.square().sum(1) * expected[:count, None])
-    if (parts.sum(0) - wanted).norm() <= (MISMATCH + 3 / (dim * model.count) ** 0.5) * wanted.norm():
+    sampling = 3 / (dim * model.count) ** 0.5  # about two standard errors of a variance
+    if (parts.sum(0) - wanted).norm() <= (MISMATCH + sampling) * wanted.norm():
         return None
     factors = torch.ones_like(parts[:, 0])
     for _ in range(STEPS):
         ratio = wanted / (factors @ parts).clamp_min(1e-100)
         factors = factors * (parts @ ratio + 1e-100) / (parts.sum(1) + 1e-100)
-    return factors.clamp(1e-2, 1e2).repeat(design.structure.phases)
+    return factors.clamp(1 / MOST_FACTOR, MOST_FACTOR).repeat(design.structure.phases)

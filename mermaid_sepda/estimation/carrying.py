@@ -17,8 +17,8 @@ from .design import relative
 from .space import knot_level
 
 REFINED, REFINEMENTS = 24, 2
-"""The leading fields are corrected so many times by pushing the full system along them. Each leaves about a third."""
-PUSH = 0.01
+"""The leading fields are corrected so many times by solving the full system along them. Each leaves about a third."""
+PERTURBATION = 0.01
 """In gaps between knots: linear, but well above rounding."""
 
 
@@ -38,12 +38,12 @@ def uncarried(model: Model, basis: Basis, seen: Fields) -> tuple[Fields, Float[T
     fields = moved + sum(slope * part for slope, part in zip(slopes, moved.split(1, 1), strict=True)) / 2
 
     leading, nodes = slice(0, REFINED), tuple(max(m, 2 * k) for m, k in zip(band.nodes, basis.knots, strict=True))
-    sizes = PUSH * basis.pitch / seen[leading].flatten(1).abs().amax(1)
-    pushes = torch.nn.functional.pad(torch.diag(sizes / STEPS), (0, 0, 0, 1))[:, None].expand(-1, STEPS, -1)
+    sizes = PERTURBATION * basis.pitch / seen[leading].flatten(1).abs().amax(1)
+    scaled = torch.nn.functional.pad(torch.diag(sizes / STEPS), (0, 0, 0, 1))[:, None].expand(-1, STEPS, -1)
     for _ in range(REFINEMENTS):
-        pushed = Flow(replace(model, noise=FieldNoise(fields[leading], box=basis.bounds)), nodes, 2 * flow.substeps)
-        ends = torch.cat([pushed.displacements(part) for part in pushes.split(4)])
-        found = relative(pushed.band, ends[-1], ends[:-1] - ends[-1], basis) / sizes[:, None]
+        perturbed = Flow(replace(model, noise=FieldNoise(fields[leading], box=basis.bounds)), nodes, 2 * flow.substeps)
+        ends = torch.cat([perturbed.displacements(part) for part in scaled.split(4)])
+        found = relative(perturbed.band, ends[-1], ends[:-1] - ends[-1], basis) / sizes[:, None]
         fields[leading] += seen[leading] + basis.vectors(found, basis.at_knots)
     return fields, drift
 

@@ -24,8 +24,10 @@ ROUNDS, ITERATIONS = 5, 80
 """Bounds on the rounds of merging, and on the steps within each."""
 FIRST_PROFILES = 32
 """Of a lattice to start from. Learning merges profiles but makes none."""
-SAME_PLACE = 0.7
-"""In widths: closer profiles of a like width are one profile."""
+MOST_ALONG, LEAST_PITCH = 12, 3
+"""Profiles along a side, which bounds them for a thin shape; and voxels between them, which the basis can hold."""
+SAME_PLACE, SAME_WIDTH = 0.7, 0.6
+"""Profiles this many widths apart, or with this ratio of widths, correlate by 0.88 in 2D. Nearer ones are one."""
 MINOR_SHARE = 0.08
 """A profile with less of the variance around it only mends the others' errors."""
 UNSEEN_SHARE = 0.004
@@ -37,7 +39,9 @@ def first_lattice(region: Tensor, grid: Grid) -> GaussianNoise:
     inside = np.argwhere(binary_fill_holes(region.cpu().numpy())) * grid.step
     low, sides = inside.min(0), np.ptp(inside, axis=0) + min(grid.step)
     pitch = max(
-        (len(inside) * np.prod(grid.step) / FIRST_PROFILES) ** (1 / grid.dim), sides.max() / 12, 3 * min(grid.step)
+        (len(inside) * np.prod(grid.step) / FIRST_PROFILES) ** (1 / grid.dim),
+        sides.max() / MOST_ALONG,
+        LEAST_PITCH * min(grid.step),
     )
     centres = low + hexagonal_lattice(float(pitch), sides.tolist(), margin=0.0)
     distances = KDTree(inside[:: 1 + len(inside) // 50_000]).query(centres)[0]
@@ -98,6 +102,7 @@ def _improve(
     growth = np.log(np.stack([np.minimum(basis.pitch / lengths, 1), np.maximum(1 / lengths, 1)], -1))
     nuisance = torch.cat([torch.maximum(start.remainder, remainder), start.noise + 0.1]).log().tolist()
     bounds = [*shifts * ("centres" in learn), *growth * ("width" in learn), *[(0, None)] * len(centres)]
+    # An amplitude of zero has no gradient, so each starts at a tenth of the typical one or more.
     first = np.concatenate(
         [np.zeros(len(shifts) + len(growth)), (start.fields / typical + 0.01).sqrt().cpu(), nuisance]
     )
@@ -117,7 +122,7 @@ def _tidied(noise: RadialNoise) -> RadialNoise:
     for i in np.argsort(-variances):
         for j in kept:
             near = np.linalg.norm(centres[i] - centres[j]) < SAME_PLACE * noise.GAUSSIAN_WIDTH * widths[j]
-            if near and 0.6 < widths[i] / widths[j] < 1 / 0.6:
+            if near and SAME_WIDTH < widths[i] / widths[j] < 1 / SAME_WIDTH:
                 share = variances[i] / (variances[i] + variances[j])
                 centres[j] += share * (centres[i] - centres[j])
                 widths[j] += share * (widths[i] - widths[j])

@@ -22,6 +22,8 @@ from ..solvers.bounded import scipy_lbfgs
 
 STIFFNESS = 2e-3
 """Velocities that the kernel weakens to this share of its peak are held back by half."""
+STIFFENING = 4.0 ** np.arange(7)
+"""The factors that are tried. Under the last, even the kernel's longest wave is held back to a ninth."""
 KERNEL_FLOOR = 0.02
 """Added to the kernel in the penalty. Momentum that the kernel hides still steers the flow, so it is not free."""
 LEAST_STRETCH = 0.15
@@ -76,7 +78,7 @@ def fit_momentum(model: Model, misfit: Misfit) -> tuple[Float[Tensor, "d *grid"]
         for m, n in zip(kernel_nodes(grid, model.kernel), grid.shape, strict=True)
     ]
     band = Band(grid, nodes, model.kernel, model.like)
-    for stiffness in (STIFFNESS * 4.0 ** np.arange(7)).tolist():
+    for stiffness in (STIFFNESS * STIFFENING).tolist():
         momentum = (problem := Stiffened(band, misfit, stiffness)).minimum()
         if stretch(separable.partials(band.spectral, _shot(band, momentum))).min() > LEAST_STRETCH:
             return band.prolong(momentum) / model.time, problem

@@ -27,7 +27,7 @@ SUBJECTS_PER_FIELD = 3
 """With fewer, the subjects' deformations do not show the span of the fields."""
 THRIFT = 0.03
 """The price of mean squared momentum. Rough momentum that moves nothing could otherwise bend profiles at will."""
-STEPS, PUSH = 2, 5e-3
+STEPS, PERTURBATION = 2, 5e-3
 """Of the finite differences: time steps, and a size in widths that keeps them linear but above rounding."""
 
 
@@ -51,13 +51,15 @@ def hidden_drift(model: Model, group: Observations, basis: Basis) -> Tensor | No
     if not 2 * LEAST_FALL < before < ROUGH_FIT:
         return None
     fields = torch.eye(count + 1, count, dtype=like.dtype, device=like.device)
-    pushes = (fields * PUSH * length / STEPS)[:, None].expand(-1, STEPS, -1)
+    scaled = (fields * PERTURBATION * length / STEPS)[:, None].expand(-1, STEPS, -1)
 
     def under(momentum: Tensor, observed: Tensor) -> Tensor:
         moving = replace(model, momentum=momentum)
         flow = Flow(moving, first_nodes(moving))
-        moved = flow.displacements(pushes)
-        return unexplained(relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PUSH * length), basis), observed)
+        moved = flow.displacements(scaled)
+        return unexplained(
+            relative(flow.band, moved[-1], (moved[:-1] - moved[-1]) / (PERTURBATION * length), basis), observed
+        )
 
     def misfit(band: Band, momentum: Tensor) -> Tensor:
         # A drift u shifts a profile by u / 2 on average, which leaves about (u / length)^2 / 8 unexplained.

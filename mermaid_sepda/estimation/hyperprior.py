@@ -69,12 +69,12 @@ class Hyperprior:
         Deformation that a narrow prior leaves in the residual passes for noise, which narrows the prior further. So
         the stationary part shrinks only as far as the `residual` variance is small.
         """
-        prior, pulls = self.prior, self.prior.precision(moves.double())
+        prior, gradients = self.prior, self.prior.precision(moves.double())
         traces = (self.probes * prior.precision(recovered.double())).view(2, PROBES, -1).mean(1) * len(moves)
-        seen = self.shells @ (prior.variances * pulls.square().sum(0))
+        seen = self.shells @ (prior.variances * gradients.square().sum(0))
         floor = float(np.clip((residual / LARGE_RESIDUAL) ** 3, 1e-5, 1))
         variances = prior.variances * (_growth(seen, self.shells @ traces[0]) @ self.shells)
-        factors = prior.factors * _growth((pulls @ prior.factors.T).square().sum(), traces[1].sum()).sqrt()
+        factors = prior.factors * _growth((gradients @ prior.factors.T).square().sum(), traces[1].sum()).sqrt()
         return replace(self, prior=LowRankPrior(variances.clamp(self.first * floor, self.first * REACH**3), factors))
 
 

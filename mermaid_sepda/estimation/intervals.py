@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..dynamics.moments import MapLaw
 
-LEVEL = 0.95
+LEVEL, ONE_SD = 0.95, 0.6827
+"""The probability within the limits, and within one standard deviation of a Gaussian."""
 HIDDEN_SHARE = 0.1
 """Where unconstrained profiles reach this share of their squared peak, the displacement has no upper limit."""
 
@@ -32,7 +33,7 @@ class Variances:
     def amplitude_errors(self) -> tuple[Float[Tensor, " q"], Float[Tensor, "q 2"]]:
         """Standard errors, as half the width of the 68% interval so that they stay finite at zero, and intervals."""
         error = self.covariance.diagonal().sqrt()
-        narrow, wide = (root_interval(self.values, error, self.draws, level) for level in (0.6827, LEVEL))
+        narrow, wide = (root_interval(self.values, error, self.draws, level) for level in (ONE_SD, LEVEL))
         wide[~self.constrained, 1] = torch.inf
         return torch.where(self.constrained, narrow.diff()[:, 0] / 2, torch.inf), wide
 

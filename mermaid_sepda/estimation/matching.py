@@ -21,6 +21,9 @@ from .dataset import LEAST_IMAGES, Dataset
 from .intervals import Variances, inverse
 
 MAX_JACOBIAN_VALUES = 2**29
+"""Profiles times voxels: 4 GB in float64."""
+GROWTH = 100
+"""Of the variances in one solve: a tenfold blur, past which its quadrature rule is far too coarse."""
 FAINT = 1e-3
 """A profile that changes the image by under this share of the median profile's change is unconstrained."""
 SETTLED = 1e-5
@@ -108,7 +111,10 @@ def match_moments(dataset: Dataset, template: Tensor, law: MapLaw, owners: Tenso
     # Each solve keeps one quadrature rule, or its steps could cycle between two. Nor may it outgrow that rule far.
     variances, order, bounded = counts.new_full((size,), min(grid.step) ** 2), 0, True
     while (needed := quadrature_order(grid, law_at(variances)[1])) > order or bounded:
-        order, most = max(order, needed), torch.full_like(variances, 100 * float(variances.max()) + min(grid.step) ** 2)
+        order, most = (
+            max(order, needed),
+            torch.full_like(variances, GROWTH * float(variances.max()) + min(grid.step) ** 2),
+        )
         strength = expand(variances).hessian.diagonal()
         free = strength > FAINT**2 * strength.quantile(0.75)
         variances, found, converged = newton(expand, variances * free, tolerance, free, most)

@@ -63,7 +63,7 @@ def whitened(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tensors of `Observations`, from the most probable `unknowns` under a prior of this `mean` and `spread`.
 
-    The shading is integrated out, the prior's pull is taken out, and only directions that the images show are kept.
+    The shading is integrated out, the prior's shrinkage is undone, and only directions that the images show are kept.
     """
     scale, prior, full = hessian.reference.scale, hessian.prior, hessian.information[0][reference]
     k = scale.transform.size
@@ -74,6 +74,6 @@ def whitened(
     kept = (signal > FAINTEST_SIGNAL) | (signal > FAINTEST_SHARE * signal.max())
     kept &= eigenvalues > 1e-6 * eigenvalues.max()
     eigenvalues, directions, moves = eigenvalues[kept], directions[:, kept], unknowns[:, :k].double()
-    root, pulls = eigenvalues.sqrt(), prior.precision(moves - mean) / spread
-    values = moves @ directions * root + pulls @ directions / root
+    root, gradients = eigenvalues.sqrt(), prior.precision(moves - mean) / spread
+    values = moves @ directions * root + gradients @ directions / root
     return values, (directions * root).T.float().contiguous() * scale.damping, eigenvalues

@@ -31,7 +31,7 @@ from .template import complete_images
 PILOTS = 32
 """Subjects who set the hyperparameters, to about a tenth. Twice as many shape an unknown template."""
 OWN_BASELINE_COARSENESS = 1.3
-"""Subjects with their own baselines each need their own Hessian, so their basis is this much coarser."""
+"""Of the basis, where each subject has its own baseline and Hessian. In 2D that leaves a fifth of the work."""
 SAME_COVERAGE = 0.8
 """A scan that has less of the usual information where it has data gets a Hessian of its own."""
 

@@ -135,8 +135,8 @@ class Hessian:
         The prior that suits one subject would bias the mean of `count` of them towards zero.
         """
         size, wider = moves.shape[1], replace(self, spread=self.spread * WIDENING * count)
-        pulls = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
-        return moves + (1 - 1 / (WIDENING * count)) * wider.factor.solve(pulls)[:, :size]
+        gradients = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
+        return moves + (1 - 1 / (WIDENING * count)) * wider.factor.solve(gradients)[:, :size]
 
     def draws(self, count: int) -> Float[Tensor, "g*count size"]:
         """From a subject's posterior, less its mean. They are the same at every call."""

@@ -16,6 +16,10 @@ from .stack import ImageStack
 
 SAME, NEARLY_SAME = 1e-5, 0.02
 """A copy differs by rounding: under the first in standard deviations, or the second of the usual nearest distance."""
+SKETCH = 8
+"""Random projections of each image. Two distinct ones then come 50 times too near by a chance of under 1 in 10^12."""
+INTENSITY_KNOTS = 8
+"""Of a change of contrast: about two for each of background, fluid, grey and white matter."""
 SAMPLE = 48
 """Images from which the typical one is chosen. The mean of half of them has a twenty-fourth of one's variance."""
 UNUSUAL, POOR = 2.5, 0.3
@@ -80,7 +84,7 @@ def typical(thumbnails: Thumbnails) -> Float[Tensor, "1 *points"]:
 def find_copies(images: Float[Tensor, "n *points"]) -> dict[int, int]:
     """Each image that repeats an earlier one, whatever its gain and offset, and that one."""
     rows = images.flatten(1)
-    directions = torch.from_numpy(np.random.default_rng(0).normal(size=(rows.shape[1], 8))).to(rows)
+    directions = torch.from_numpy(np.random.default_rng(0).normal(size=(rows.shape[1], SKETCH))).to(rows)
     sketches = ((rows - rows[:1]) @ directions).cpu().numpy() / directions.numel() ** 0.5
     tree = KDTree(sketches)
     nearest = tree.query(sketches, 2)[0][:, 1]
@@ -188,8 +192,8 @@ def _mirrored(thumbnails: Thumbnails, references: Tensor, most: Float[Tensor, " 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
     """What is left unexplained of an image by the best broken line through the reference's intensities."""
-    values, knots = reference.flatten(), torch.arange(8).to(reference)
-    hats = (1 - ((values - values.min()) / (values.max() - values.min()) * 7 - knots[:, None]).abs()).relu()
+    values, knots = reference.flatten(), torch.arange(INTENSITY_KNOTS).to(reference)
+    hats = (1 - ((values - values.min()) / (values.max() - values.min()) * knots[-1] - knots[:, None]).abs()).relu()
     weighted = hats * one.weight.flatten()
     heights = torch.linalg.solve(weighted @ hats.T + 1e-3 * torch.diag(knots**0), weighted @ one.values.flatten())
     return float(_unexplained(one, (heights @ hats).view_as(reference)))

@@ -11,6 +11,9 @@ from scipy.optimize import minimize, nnls
 from torch import Tensor
 
 ITERATIONS = 100
+"""It only bounds the cost of a fit that fails, which the caller is told of."""
+ENOUGH = 0.1
+"""Of the promised fall, as Armijo's test. An exact Newton step achieves a half."""
 LENGTHS = (1.0, 0.6, 0.3, 0.05, 0.01, 1e-3)
 """Of the steps that are tried. Scoring overshoots by up to twofold near a minimum, and by far more from afar."""
 
@@ -61,7 +64,7 @@ def newton(
             return point, here, True
         for length in LENGTHS:
             there = expand(trial := (point + length * step).clamp_min(0))
-            if there.value < here.value - 0.1 * length * promised:
+            if there.value < here.value - ENOUGH * length * promised:
                 break
         else:
             return point, here, True
@@ -81,7 +84,7 @@ def nonnegative_step(hessian: Tensor, gradient: Tensor, point: Tensor) -> Tensor
 
 
 def _bfgs(hessian: Tensor, step: Tensor, change: Tensor) -> Tensor:
-    """With Powell's damping, which keeps the update positive."""
+    """With Powell's damping and his 0.2 (Nocedal and Wright, procedure 18.2), which keeps the update positive."""
     expected = hessian @ step
     assumed, seen = float(step @ expected), float(step @ change)
     if seen < 0.2 * assumed:
