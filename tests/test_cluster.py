@@ -10,11 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import mermaid_sepda as sepda
 from mermaid_sepda.cli import cluster as scheduler_option
+from mermaid_sepda.parallel import in_order
 from mermaid_sepda.plugin import image_io as io
+from mermaid_sepda.report.progress import Journal
 from tests.cli_cases import NOISE, furnish, sepda_command
+from tests.study_cases import people
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -161,6 +165,6 @@ def test_the_backlog_follows_the_cluster(tmp_path):
 
 def test_learning_and_scoring_on_a_cluster_give_one_processs_result(client):
     images = people((32, 32), 12, 0)
-    here, there = (estimate(None, images[:10], client=x) for x in (None, client))
+    here, there = (sepda.estimate(None, images[:10], client=x) for x in (None, client))
     assert there.displacement_sd == pytest.approx(here.displacement_sd, abs=1e-3)
     assert here.score(images[10:], client=client).z_maps == pytest.approx(here.score(images[10:]).z_maps, abs=1e-2)

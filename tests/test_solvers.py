@@ -82,11 +82,24 @@ def test_descent_reaches_the_minimum_of_each_problem_in_a_batch(direction, count
     assert not minimise(objective, objective(0 * minima), direction(), 1e-14, 1).converged
 
 
-def test_the_line_search_backs_out_of_where_the_value_is_not_finite():
-    def barrier(x):
-        return Evaluation(x, (50 * x - x.log()).sum(1), 50 - 1 / x)
+def test_a_rejected_trial_turns_the_step_from_the_point_before_it():
+    objective, direction = quadratic(positive(2), normal(2, SIZE)), Lbfgs(torch.clone, memory=3, scale=None)
+    first, trial = (objective(x) for x in normal(2, 2, SIZE, seed=2))
+    direction(first)
+    found = direction.redirect(trial, torch.tensor([True, False]))
+    for i, origin in enumerate([trial, first]):
+        s, y = trial.point[i] - first.point[i], trial.gradient[i] - first.gradient[i]
+        turn = torch.eye(SIZE) - torch.outer(s, y) / (s @ y)
+        torch.testing.assert_close(found[i], -(turn @ turn.T + torch.outer(s, s) / (s @ y)) @ origin.gradient[i])
 
-    outcome = minimise(barrier, barrier(torch.tensor([[1.0], [0.01]]).double()), Lbfgs(torch.clone, 4), 1e-12, 100)
+
+@pytest.mark.parametrize("redirected", [False, True])
+def test_the_line_search_backs_out_of_where_the_value_is_not_finite(redirected):
+    def barrier(x):
+        return Evaluation(x, (50 * x - x.log()).sum(1), 50 - 1 / x.relu())
+
+    start, direction = barrier(torch.tensor([[1.0], [0.01]]).double()), Lbfgs(torch.clone, 4)
+    outcome = minimise(barrier, start, direction, 1e-12, 100, redirect=direction.redirect if redirected else None)
     assert outcome.converged and outcome.at.point.numpy() == pytest.approx(0.02, rel=1e-4)
 
 

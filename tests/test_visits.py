@@ -145,7 +145,9 @@ def test_a_forecast_follows_the_persons_own_rate_and_holds_the_truth(fit, tmp_pa
 
 def test_volumes_change_too():
     shape = (26, 26, 26)
-    images, subjects, times = visits(shape, 8, 0, times=(0, 1, 2), sizes=SIZES | {"rate": 0, "brownian": 0}, growth=lambda i: 0.1)
+    images, subjects, times = visits(
+        shape, 8, 0, times=(0, 1, 2), sizes=SIZES | {"rate": 0, "brownian": 0}, growth=lambda i: 0.1
+    )
     fit = sepda.estimate(None, torch.from_numpy(images), subjects=subjects, times=times)
     assert float(fit.effects["time"].log_jacobian[at(shape, GROWING[0])]) == pytest.approx(0.1, rel=0.25)
     assert fit.forecast(torch.from_numpy(images[:1]), [0], 2, 3, 0).maps.shape == (3, 3, *shape)

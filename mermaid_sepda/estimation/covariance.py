@@ -162,7 +162,14 @@ def best_threshold(training: Sample, held_out: Fields) -> float:
     return thresholds[int((losses.mean(1) <= losses.std(1) / len(judges) ** 0.5).nonzero().max())]
 
 
-def steadied(components: Fields, remainder: Fields, unseen: Fields, subjects: Fields, weight: Float[Tensor, "*knots"], metric: Tensor) -> Fields:
+def steadied(
+    components: Fields,
+    remainder: Fields,
+    unseen: Fields,
+    subjects: Fields,
+    weight: Float[Tensor, "*knots"],
+    metric: Tensor,
+) -> Fields:
     """The remainder, rescaled so that the variance at each knot is shrunk towards its neighbours' by empirical Bayes.
 
     The sampling error of a log variance comes from the subjects' fourth moments. So a peak that one mismatched sulcus

@@ -112,7 +112,11 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         threshold * (len(others) / len(some)) ** 0.5
     )
     fields = torch.cat(
-        [components, steadied(components, remainder, unseen, subjects, weight, training.metric), basis.vectors(unseen_pose, basis.at_knots)]
+        [
+            components,
+            steadied(components, remainder, unseen, subjects, weight, training.metric),
+            basis.vectors(unseen_pose, basis.at_knots),
+        ]
     )
     model = dataset.drift_model(momentum)
     found = learned_findings(model, basis, fields, weight, subjects, count - 1)
