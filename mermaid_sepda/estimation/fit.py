@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,7 +119,7 @@ class FittedModel:
         covariance = torch.as_tensor(self.displacement_covariance).movedim((-2, -1), (0, 1)) / grid.scale**2
         stride = math.ceil((template.numel() / VARIANCE_POINTS) ** (1 / grid.dim))
         level = Level.strided(grid, [(0, n - 1) for n in grid.shape], [stride] * grid.dim, [0.0] * grid.dim)
-        some = (..., *[slice((n - 1) % stride // 2, None, stride) for n in grid.shape])
+        some: Any = (..., *[slice((n - 1) % stride // 2, None, stride) for n in grid.shape])
         predicted = image_moments(Spline(template), grid, mean_map[some], covariance[some])[1]
         predicted = predicted if stride == 1 else level.at_voxels(predicted).clamp_min_(0)
         return self.observed_variance, same_kind(predicted, self.template)
