@@ -147,4 +147,4 @@ def test_the_times_of_visits(tmp_path, heading, cells, column, last, yearly):
 
 def test_repeated_people_are_never_taken_as_independent(tmp_path):
     with pytest.raises(sepda.InputError, match=r"several rows for P.*--times"):
-        table(tmp_path, "file,subject/a,P/b,P/c,Q").visits(None)
+        table(tmp_path, "file,ID/a,P/b,P/c,Q").visits(None)

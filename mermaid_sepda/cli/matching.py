@@ -1,5 +1,6 @@
 """Tells which row of a table, or which file of labels, belongs to an image, by their names."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,11 +26,11 @@ def candidates(images: Sequence[str], names: Mapping[Key, str], home: Path) -> l
     paths, runs, ends = defaultdict(list), defaultdict(list), defaultdict(list)
     for key, name in names.items():
         if path := Path(name.replace("\\", "/")).parts:
-            paths[home.joinpath(*path).resolve()].append(key)
+            paths[os.path.abspath(home.joinpath(*path))].append(key)
             runs[_words(path)].append(key)
             ends[_words(path[-2:])].append(key)
     places = [Path(image).absolute().parts for image in images]
-    return [paths.get(Path(*x).resolve()) or _by_words(x, runs) or ends.get(_words(x[-2:]), []) for x in places]
+    return [paths.get(os.path.abspath(Path(*x))) or _by_words(x, runs) or ends.get(_words(x[-2:]), []) for x in places]
 
 
 def _by_words(parts: Sequence[str], runs: Mapping[tuple[str, ...], list[Key]]) -> list[Key]:

@@ -14,8 +14,8 @@ from ..report.reading_tables import BLANKS, Table, column_name, read_table
 from .matching import candidates
 from .visits import FILE, LONGEST, SPAN, UNITS, YEARS, files_in, named
 
-PERSON = "(subject|participant|person|patient|sub)s?(id|name|no|number|code)?"
-SCAN = "(file|path|image|scan|mri|nifti)s?(name|path|file|id)?|id|name"
+PERSON = "(subject|participant|person|patient|sub)s?(id|name|no|number|code)?|(p|pt|r)?id"
+SCAN = "(file|path|image|scan|mri|nifti)s?(name|path|file|id)?|name"
 DATE = "(scan|visit|mri|acq|acquisition|exam|study)?dates?(of)?(scan|visit)?|acqtime"
 EXPECTED = "a column that names each scan, such as file or subject"
 
@@ -68,7 +68,8 @@ class SubjectTable:
     def visits(self, column: str | None) -> tuple[list[str], list[float], bool] | None:
         """The person and the time of each row, and whether that is in years. None if no person has two rows."""
         table, persons = self.table, named(self.table.header, "", PERSON)
-        people = _one_spelling(list(table.texts(persons[0]).values())) if persons else []
+        columns = [_one_spelling(list(table.texts(name).values())) for name in persons]
+        people = min(columns, key=lambda names: len(set(names)), default=[])
         if len(set(people)) == len(people):
             if column:
                 raise InputError(f"--times needs a column subject in {table.path}, with several rows for each person.")
