@@ -21,6 +21,7 @@ lowest:
 	$(LOWEST)/bin/pytest $(TESTS)
 
 bench: .venv/installed
+	$(BIN)/python -m benchmarks.real_speed $(if $(ANTS),--ants $(ANTS))
 	$(BIN)/python -m benchmarks.matrix
 
 gpu: .venv/installed

@@ -46,7 +46,8 @@ def main(folder):
     template, seconds = _template(images[::2])
     maps, each = _maps(template, images)
     planted = _maps(template, [anatomy.enlarge(x, *anatomy.GROUP_EFFECT) for x in images[1::2]])[0]
-    np.savez(f"{folder}/oasis1.npz", template=template.numpy(), seconds=seconds, maps=maps, each=each, planted=planted)
+    times = {"seconds": seconds, "all_seconds": _template(images)[1], "each": each}
+    np.savez(f"{folder}/oasis1.npz", template=template.numpy(), maps=maps, planted=planted, **times)
     template, seconds = _template(anatomy.hippocampi()[0][0])
     np.savez(f"{folder}/hippocampus.npz", template=template.numpy(), seconds=seconds)
 

@@ -5,8 +5,6 @@ import torch
 
 import mermaid_sepda as sepda
 from mermaid_sepda.plugin.image_io import Cohort, read_image, write_image
-from mermaid_sepda.report.fit import add_fit
-from mermaid_sepda.report.folder import ResultFolder
 
 from .cases import relative_error
 from .measure import Stopwatch
@@ -54,6 +52,8 @@ def simulate_command(inputs, mode):
 def _error(noise, inputs):
     """Of the amplitudes where the layout is the true one. Those over flat background are reported as 0."""
     truth = inputs.noise()
+    if isinstance(noise, sepda.FieldNoise):
+        return f"{len(noise.amplitudes)} fields learned"
     if not np.array_equal(noise.centres, truth.centres):
         return f"{len(noise.centres)} profiles fitted"
     table = noise.table(torch.empty(0), truth.centres.shape[1]).numpy()
@@ -150,7 +150,6 @@ def writing_function(watch, inputs, mode):
 
 def report_function(watch, inputs, mode):
     """The images, tables, figures and page that `sepda estimate` writes."""
-    fit, names = _estimate(Stopwatch(), inputs, "streamed"), [f"{i}.nii" for i in range(inputs.count)]
-    with watch, ResultFolder(inputs.file("report"), "estimate") as folder:
-        findings, _ = add_fit(folder, fit, inputs.geometry, names)
-        folder.finish({}, "A cohort", findings)
+    fit = _estimate(Stopwatch(), inputs, "streamed")
+    with watch:
+        fit.save(inputs.file("report"), inputs.geometry)

@@ -25,7 +25,7 @@ from .regions import SUBJECTS_AT_ONCE
 
 PERMUTATIONS, AT_ONCE = 2000, 100
 """They give a p of 0.05 to a tenth of itself."""
-SEEN_PLAINLY = 1.5
+SEEN_PLAINLY = 1.0
 """A local test counts only where the plain z has its sign and this size, so that it marks no unchanged place."""
 
 

@@ -20,13 +20,13 @@ from ..estimation.pose import pose_fields
 from ..geometry import separable
 from ..registration.prior import LowRankPrior
 
-WIDTHS = (1.5, 2.2, 3.2)
+WIDTHS = (1.8, 2.7)
 """Of the patterns, in gaps between knots. A change between two of them keeps over nine tenths of its z."""
-RANK = 2
+RANK = 3
 """Components of C that span the whole anatomy. The rest are localised."""
 FINENESS = 1.6
 """Of the windows of C. A test needs the ties between near neighbours, which small windows estimate best."""
-STATIONARY = 0.5
+STATIONARY = 0.8
 """The share of the subjects' mean spectrum that is added to C, for what no subject happened to show."""
 
 
