@@ -10,7 +10,9 @@ import mermaid_sepda as sepda
 from mermaid_sepda.estimation.growth import Timing
 from mermaid_sepda.estimation.stack import ImageStack
 from mermaid_sepda.estimation.visits import Visits
+from mermaid_sepda.geometry.grid import Grid
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
+from tests import mermaid_cases
 from tests.study_cases import GROWING, PLACES, SIZES, at, bump, visits
 
 SHAPE = (56, 56)
@@ -200,3 +202,17 @@ def test_minque_is_unbiased_for_any_intervals(intervals, part):
     assume(forms is not None)
     expected = (forms * timing.kernels[:, part, None]).sum((0, 2, 3))
     assert expected.numpy() == pytest.approx(np.eye(3)[part], abs=1e-6)
+
+
+def test_mermaids_model_learns_the_change_of_pairs(study):
+    images, _, times = (x[:32] for x in study)
+    later = np.flatnonzero(np.arange(32) % 4)
+    intervals = (times[later] - times[later - 1]).tolist()
+    params = mermaid_cases.settings("sepda_moment", estimation={"intervals": intervals})
+    pair = mermaid_cases.register(images[later - 1], images[later], np.array(Grid(SHAPE).step), params)
+    ours, theirs = sepda.estimate(images[later - 1], images[later], intervals=intervals), sepda.noise_fit(pair)
+    assert len(theirs.change.people) == 8
+    assert theirs.effects["time"].log_jacobian[CENTRE] == pytest.approx(
+        ours.effects["time"].log_jacobian[CENTRE], rel=0.1
+    )
+    assert sepda.fitted_noise(pair).amplitudes[:3] == pytest.approx(ours.noise.amplitudes[:3], rel=0.1)
