@@ -43,10 +43,10 @@ def _maps(template, images):
 def main(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
     images = anatomy.oasis1()[0]
-    template, seconds = _template(images[::2])
+    template = _template(images[::2])[0]
     maps, each = _maps(template, images)
     planted = _maps(template, [anatomy.enlarge(x, *anatomy.GROUP_EFFECT) for x in images[1::2]])[0]
-    times = {"seconds": seconds, "all_seconds": _template(images)[1], "each": each}
+    times = {"seconds": _template(images)[1], "each": each}
     np.savez(f"{folder}/oasis1.npz", template=template.numpy(), maps=maps, planted=planted, **times)
     template, seconds = _template(anatomy.hippocampi()[0][0])
     np.savez(f"{folder}/hippocampus.npz", template=template.numpy(), seconds=seconds)

@@ -31,9 +31,8 @@ def fits(ants):
     def beside(name, ours, peer, what, key):
         row(name, f"{ours:.3g}", *((what, f"{peer[key]:.3g}", f"{peer[key] / ours:.0f}") if peer else [""] * 3))
 
-    half, whole, solid = median_seconds(*(lambda x=x: sepda.estimate(None, x) for x in (slices[::2], slices, volumes)))
-    beside("98 slices of oasis1", half, peers[0], "build_template", "seconds")
-    beside("All 196", whole, peers[0], "build_template", "all_seconds")
+    whole, solid = median_seconds(*(lambda x=x: sepda.estimate(None, x) for x in (slices, volumes)))
+    beside("196 slices of oasis1", whole, peers[0], "build_template", "seconds")
     beside("60 hippocampi", solid, peers[1], "build_template", "seconds")
     fit = sepda.estimate(None, slices[::2])
     beside("Calibrating the scores, once", seconds(lambda: fit.score(slices[1:2])), None, "", "")

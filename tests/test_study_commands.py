@@ -1,5 +1,6 @@
 """`estimate --table`, `score` and `forecast`. The tutorial's test runs them on visits too."""
 
+import json
 import unicodedata
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import mermaid_sepda as sepda
 from mermaid_sepda.cli.matching import candidates
 from mermaid_sepda.cli.subject_table import SubjectTable
 from mermaid_sepda.plugin import image_io as io
-from tests.cli_cases import record, rows, sepda_command
+from tests.cli_cases import NOISE, record, rows, sepda_command
 from tests.study_cases import at, bump, people, swelling
 
 SHAPE, PLACE, COUNT = (40, 40), (0.4, 0.55), 24
@@ -148,3 +149,24 @@ def test_the_times_of_visits(tmp_path, heading, cells, column, last, yearly):
 def test_repeated_people_are_never_taken_as_independent(tmp_path):
     with pytest.raises(sepda.InputError, match=r"several rows for P.*--times"):
         table(tmp_path, "file,ID/a,P/b,P/c,Q").visits(None)
+
+
+def test_a_layout_takes_a_table_of_visits(home, tmp_path):
+    lines = [f"{home}/scans/sub-{i:02}_T1w.nii.gz,p{i // 3},{(2, 0, 1)[i % 3]}" for i in range(9)]
+    (tmp_path / "visits.csv").write_text("\n".join(["file,subject,years", *lines]))
+    (tmp_path / "noise.json").write_text(json.dumps({"model": {"registration_model": {"noise": NOISE}}}))
+    given = (
+        "estimate",
+        "--table",
+        tmp_path / "visits.csv",
+        "--noise",
+        tmp_path / "noise.json",
+        "--out",
+        tmp_path / "fit",
+    )
+    with pytest.raises(sepda.InputError, match="--labels needs subjects that are registered to one template"):
+        sepda_command(*given, "--labels", home / "labels/sub-00.nii.gz")
+    sepda_command(*given)
+    assert [row["image"][:6] for row in rows(tmp_path / "fit/subjects.csv")] == [
+        f"sub-0{i}" for i in (0, 2, 3, 5, 6, 8)
+    ]

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..api.estimate import estimate
 from ..errors import InputError
-from ..plugin.image_io import Cohort, Scan
+from ..plugin.image_io import Cohort
 from ..plugin.image_io.cohort import Align
-from ..plugin.image_io.finding import Search, Source
-from ..plugin.image_io.gaps import read_with_gaps, with_nan
+from ..plugin.image_io.finding import Search
+from ..plugin.image_io.gaps import with_nan
 from ..registration.affine import Motion
 from ..report.fit import EXAMPLES, TITLE, add_fit
 from ..report.folder import ResultFolder
@@ -26,9 +26,8 @@ from .covariates import listed
 from .labels import cohort_labels, label_files
 from .options import SettingsFile, described, mask_on, on_device, voxel_of
 from .remarks import remarks
-from .subject_table import SubjectTable
+from .study import Study
 from .unused import SMOOTHER
-from .visits import read_pairs
 
 PLACED = {
     "world": "by world coordinates",
@@ -40,7 +39,6 @@ PLACED = {
 }
 POSES: dict[str, Motion] = {"world": "none", "centre": "none", "affine": "affine"}
 """What each `--align` keeps out of the result, if that is not the rigid pose."""
-NO_TEMPLATE = "holds several images, so it is no template. To estimate one, add --no-template."
 IMAGES = ("template", "displacement_sd", "displacement_sd_low", "displacement_sd_high")
 
 
@@ -81,30 +79,23 @@ def run(
         "sampling.seed" if seed is None else None,
     )
     mask = mask or (Path(wanted.estimation.mask) if wanted.estimation.mask else None)
-    search, visits = Search(suffix), read_pairs(pairs) if pairs else None
-    rows, files, columns = SubjectTable.read(table) if table else None, list(files or ()), listed(covariates)
-    while rows and columns and files and not files[-1].exists() and rows.has(str(files[-1])):
-        columns.insert(len(listed(covariates)), str(files.pop()))  # they were typed with spaces between them
-    named, own_labels = search.named(files), label_files(labels)
-    first_is_subject = rows is not None and len(named) > 1 and rows.lists(str(named[0]))
-    template = _template(search, named.pop(0)) if len(named) > 1 and not (no_template or first_is_subject) else None
-    if visits:
-        subjects = [_visit(search, visit, pairs) for visit in (*visits.baselines, *visits.followups)]
-    elif rows and not named:
-        subjects = [_visit(search, file, table) for file in rows.files()]
-    else:  # the template and the mask often lie among the scans
-        search.skip(template, mask, labels, folder.path)
-        subjects = list({Path(source).resolve(): source for source in search.images(named)}.values())
+    search, own_labels = Search(suffix), label_files(labels)
+    search.skip(mask, labels, folder.path)  # they often lie among the scans
+    study = (
+        Study.of_pairs(search, pairs)
+        if pairs
+        else Study.of_files(search, files or [], no_template, table, listed(covariates))
+    )
+    template = study.template
     results = ["amplitudes.csv", "subjects.csv", "modes.csv", MODEL, *(name + folder.suffix for name in IMAGES)]
-    read = [template, pairs, table, mask, *own_labels, *chosen.files(noise, momentum), *subjects]
+    read = [template, pairs, table, mask, *own_labels, *chosen.files(noise, momentum), *study.scans]
     if not folder.begin(read, results):
         return
 
-    reference = None if template is None else _one_image(template)
-    cohort = Cohort(subjects, reference, align, tracked)
-    if not named and len(cohort) != len(subjects):
-        raise InputError(f"{pairs or table} names a file or folder that holds several images.")
-    geometry, grid, first = cohort.geometry, cohort.geometry.grid, len(visits.baselines) if visits else 0
+    reference = study.reference()
+    cohort = Cohort(study.scans, reference, align, tracked)
+    design = study.design(cohort.names, times)
+    geometry, grid, first = cohort.geometry, cohort.geometry.grid, design.baselines
     notes = ({str(template): reference.notes} if reference else {}) | cohort.notes
     inside, layout = mask_on(mask, geometry, np.ones(geometry.shape, bool), notes), chosen.noise(noise, geometry)
     if noise is None and wanted.noise.learned and wanted.estimation.method in (None, "likelihood"):
@@ -113,29 +104,27 @@ def run(
     if drift is None and wanted.momentum.freeze:
         drift = np.zeros((grid.dim, *grid.shape), np.float32)
     given: Any = None if reference is None or wanted.estimation.template == "estimate" else with_nan(reference)
-    years, through = visits.years if visits else None, voxel_of(slices, geometry)
-    rows = rows and rows.matched(cohort.names)
-    people, when, yearly = (rows and rows.visits(times)) or (None, None, visits is not None)
-    known = rows.covariates(columns) if rows and columns else None
     regions = labels and cohort_labels(labels, own_labels, cohort, notes)
-    _check_registered(wanted.estimation, layout, bool(visits or people), subject_maps, regions, bool(columns))
+    _check_registered(wanted.estimation, layout, design.kind != "subjects", subject_maps, regions, bool(study.columns))
     terms = [x for term in (layout.terms if layout else ()) for x in (term.name, *term.arguments().values())]
-    kept = folder.progress(chosen.model, *cohort.contents(), inside, drift, years, people, when, *terms)
+    kept = folder.progress(
+        chosen.model, *cohort.contents(), inside, drift, design.intervals, design.subjects, design.times, *terms
+    )
 
-    shown = Presentation(geometry, cohort.names[first:], through=through, yearly=yearly)
+    shown = Presentation(geometry, cohort.names[first:], through=voxel_of(slices, geometry), yearly=design.yearly)
     with connected(scheduler) as cluster, progress("Fitting") as report:
         given = None if given is None else on_device(given, device)
         fit = estimate(
-            (on_device(cohort.with_gaps(i), device) for i in range(first)) if visits else given,
+            (on_device(cohort.with_gaps(i), device) for i in range(first)) if pairs else given,
             (on_device(cohort.with_gaps(i), device) for i in range(first, len(cohort))),
             layout,
             drift,
             grid.spacing,
             inside,
-            covariates=known,
-            subjects=people,
-            times=when,
-            intervals=years,
+            covariates=design.covariates,
+            subjects=design.subjects,
+            times=design.times,
+            intervals=design.intervals,
             kernel=chosen.kernel(grid),
             pose=POSES.get(align, wanted.estimation.pose),
             names=shown.short_names,
@@ -144,20 +133,15 @@ def run(
             **chosen.estimator(),
         )
 
-    if people and fit.change is None:  # a layout is fitted to the visits that follow another
-        earliest = {
-            person: i for _, person, i in sorted(zip(when or (), people, range(len(people)), strict=True), reverse=True)
-        }
-        shown = replace(shown, names=[name for i, name in enumerate(shown.names) if earliest[people[i]] != i])
-    summary = {
-        "Images": f"{fit.count} {'pairs' if visits else 'visits' if people else 'subjects'} on {described(geometry)}"
-    }
-    if not visits:
+    if design.subjects and fit.change is None:
+        shown = replace(shown, names=design.followups(shown.names))
+    summary = {"Images": f"{fit.count} {design.kind} on {described(geometry)}"}
+    if not pairs:
         summary["Template"] = "estimated from the subjects" if given is None else Path(cohort.reference.name).name
     if preparation := _preparation(cohort):
         summary["Preparation"] = preparation
-    if rows and rows.spare:
-        summary["Rows without a scan"] = f"{len(rows.spare)}, on lines {', '.join(map(str, rows.spare[:20]))}"
+    if spare := design.spare:
+        summary["Rows without a scan"] = f"{len(spare)}, on lines {', '.join(map(str, spare[:20]))}"
     lines, entries = remarks(notes, unused, search.passed_over)
     counted = [i for i in range(len(shown.names)) if i not in fit.left_out]
     findings, figures = add_fit(
@@ -191,30 +175,6 @@ def _check_registered(settings: Any, layout: Any, visits: bool, maps: bool, labe
             raise InputError(f"{option} needs subjects that are registered to one template, by the likelihood.")
     if visits and (maps or isinstance(labels, dict)):
         raise InputError("Visits take labels on the template alone, and no --subject-maps.")
-
-
-def _template(search: Search, named: Source) -> Source:
-    """`--suffix` is for the subjects alone."""
-    own = Search()
-    found = own.images([named])
-    if len(found) > 1:
-        raise InputError(f"{named} {NO_TEMPLATE}")
-    search.passed_over |= own.passed_over
-    return found[0]
-
-
-def _one_image(template: Source) -> Scan:
-    scans = read_with_gaps(template)
-    if len(scans) > 1:
-        raise InputError(f"{template} {NO_TEMPLATE}")
-    return scans[0]
-
-
-def _visit(search: Search, path: Path, table: Path | None) -> Source:
-    found = search.images(search.named([path]))
-    if len(found) != 1:
-        raise InputError(f"{table} names {path}, which gives {len(found)} images where one is needed.")
-    return found[0]
 
 
 def _preparation(cohort: Cohort) -> str:

@@ -40,6 +40,8 @@ from .sweeping import hessians_of, register_all
 
 NODES_PER_KNOT, SQUARINGS = 3, 4
 """Of the maps that are handed out, which are read by cubic splines and are then within 0.05 voxels of the flow."""
+LEAST_LENGTH = 0.2
+"""Where a subject's map shortens a length by more, a velocity is not scaled back in full."""
 LEAST_STRETCH = 0.02
 """A determinant on the lattice is not resolved below this."""
 
@@ -142,18 +144,19 @@ class Atlas:
         return self._mended(maps) if mended else maps
 
     def changed(self, subject: Registered, changes: Iterable[Float[Tensor, "n size"]]) -> Iterator[Tensor]:
-        """Maps `[n, d, *grid]` of one subject's own image, for batches of velocities on the reference."""
-        dim, there = self.grid.dim, self._maps(subject.velocities, subject.poses, False)
-        flow, back = self._displacement(subject.velocities, True)[0], torch.linalg.inv(subject.poses)
+        """Maps `[n, d, *grid]` of one subject's own image, for batches of velocities on the reference.
 
-        def returned(points: Tensor) -> Tensor:
-            moves = torch.stack([self.lattice.sampled(field[None])(points) for field in flow], 1)
-            return moved(back.expand(len(points), -1, -1), points + moves, dim)
-
-        start = self.grid.identity(there) - returned(there)  # takes out the error of going there and back
+        Each is pulled back to the subject and then followed, so that it is a flow there too.
+        """
+        dim, positions = self.grid.dim, self._transform.positions
+        there = self._flowed(subject.velocities, moved(subject.poses, positions, dim), False)
+        slopes = torch.stack(separable.partials(self._derivatives, there[0]), -1).movedim(0, -2)
+        damped = slopes.mT @ slopes + LEAST_LENGTH**2 * torch.eye(dim).to(slopes)
+        back = torch.linalg.solve(damped, slopes.mT).movedim((-2, -1), (0, 1)) * (1 + LEAST_LENGTH**2)
         for velocities in changes:
-            points = self._flowed(velocities, there.expand(len(velocities), *there.shape[1:]), False)
-            yield self._mended(start + returned(points))
+            fields = self.basis.vectors(velocities, self._transform.matrices)
+            own = (back * self._read(fields, there.expand_as(fields))[:, None]).sum(2)
+            yield self._mended(self.lattice.at_voxels(self._exponential(own)).add_(self.grid.identity(own)))
 
     def _mended(self, maps: Tensor) -> Tensor:
         for i in folded(maps, self.grid).flatten(1).any(1).nonzero().flatten().tolist():
@@ -208,10 +211,14 @@ class Atlas:
         transform = self._transform
         if not self.sweeps[-1].scale.transform.flows:
             return (transform.inverse(velocities) if inverse else transform(velocities).points) - transform.positions
-        field = self.basis.vectors(velocities / (-1 if inverse else 1) / 2**SQUARINGS, transform.matrices)
-        field = self._read(field, transform.positions + field / 2)
+        return self._exponential(self.basis.vectors(-velocities if inverse else velocities, transform.matrices))
+
+    def _exponential(self, velocities: Float[Tensor, "n d *lattice"]) -> Float[Tensor, "n d *lattice"]:
+        """By cubic splines and from a midpoint step: the linear squaring of a registration is too rough to keep."""
+        positions, field = self._transform.positions, velocities / 2**SQUARINGS
+        field = self._read(field, positions + field / 2)
         for _ in range(SQUARINGS):
-            field = field + self._read(field, transform.positions + field)
+            field = field + self._read(field, positions + field)
         return field
 
     def _read(self, fields: Tensor, points: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from ..registration.problem import Images, Problem
 from ..solvers.cholesky import BlockCholesky, Downdated
 from .space import Scale
 
+DAMPING = 0.01
+"""Of the mean information, assumed everywhere. A subject may show edges where the references have none."""
 WIDENING = 16
 """For a mean as large as a subject's own variation, the bias that is left is then an eighth of its standard error."""
 
@@ -138,9 +140,10 @@ class Hessian:
 
         The prior that suits one subject would bias the mean of `count` of them towards zero.
         """
-        size, wider = moves.shape[1], replace(self, spread=self.spread * WIDENING * count)
+        size, times, floor = moves.shape[1], WIDENING * count, DAMPING * self.information[1].mean()
+        prior = LowRankPrior(1 / (1 / (times * self.prior.variances) + floor), self.prior.factors * times**0.5)
         gradients = torch.nn.functional.pad(self.prior.precision(moves), (0, self.reference.scale.size - size))
-        return (1 - 1 / (WIDENING * count)) * wider.factor.solve(gradients)[:, :size]
+        return (1 - 1 / times) * replace(self, prior=prior).factor.solve(gradients)[:, :size]
 
     def draws(self, count: int) -> Float[Tensor, "g*count size"]:
         """From a subject's posterior, less its mean. They are the same at every call."""
