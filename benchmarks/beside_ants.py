@@ -9,7 +9,7 @@ from . import anatomy
 from .measure import row, table
 
 MODES, DRAWS, STEPS = (5, 20, 60), 100, 8
-GROUPS, REPEATS, PERMUTATIONS = (12, 20, 30, 48), 12, 500
+GROUPS, REPEATS, PERMUTATIONS = (20, 30, 48), 20, 500
 BLURS = (1, 2, 4, 8)
 """Of ANTs' log-Jacobians, in pixels. It is given the best of them."""
 

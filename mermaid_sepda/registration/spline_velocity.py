@@ -21,8 +21,8 @@ from .transform import Transform, Warp
 
 SQUARINGS = 4
 """A threefold change of length then starts from steps of 7%, and is followed to 4%."""
-NODES_PER_KNOT = 1.5
-"""With 1, a fit to volumes takes a quarter less time, and labels overlap by 0.001 less."""
+NODES_PER_KNOT = {2: 1.5, 3: 1.0}
+"""With 1.5 a fit to volumes would take a third longer, and labels overlap by only 0.002 more."""
 HELD_WAVES = 0.75
 """Of the shortest wave that the points could hold. The images there are too blurred to show shorter ones."""
 
@@ -77,7 +77,8 @@ class SplineVelocity(Transform):
     @cached_property
     def _nodes(self) -> list[int]:
         return [
-            min(max(4, len(x)), math.ceil(NODES_PER_KNOT * m)) for x, m in zip(self.axes, self.basis.knots, strict=True)
+            min(max(4, len(x)), math.ceil(NODES_PER_KNOT[len(self.axes)] * m))
+            for x, m in zip(self.axes, self.basis.knots, strict=True)
         ]
 
     @cached_property
