@@ -28,6 +28,8 @@ FINENESS = 1.6
 """Of the windows of C. A test needs the ties between near neighbours, which small windows estimate best."""
 STATIONARY = 0.8
 """The share of the subjects' mean spectrum that is added to C, for what no subject happened to show."""
+FLOOR = 1e-3
+"""Of the largest variance in that spectrum. Weaker waves show where a registration stopped, and not the anatomy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class LocalTests:
         shells = Hyperprior.of(basis).shells
         spectrum = (shells @ residuals.double().square().mean(0) / shells.sum(1)) @ shells
         pose = pose_fields(basis, self.atlas.motion)
-        return LowRankPrior(STATIONARY * spectrum + 1e-9 * spectrum.max() + 1e-20, torch.cat([fields, pose]).double())
+        return LowRankPrior(STATIONARY * spectrum + FLOOR * spectrum.max() + 1e-20, torch.cat([fields, pose]).double())
 
     def dilations(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n widths *knots"]:
         """The products of each row with each dilation. They are positive where a subject is the larger."""

@@ -14,14 +14,16 @@ from torch import Tensor
 from ..estimation.regression import Regression
 from ..registration.prior import LowRankPrior
 from .cohort import CohortEffects
-from .local import LocalTests
+from .local import WIDTHS, LocalTests
 
 FOLDS = 6
 """Each covariance then lacks a sixth of the subjects, which makes the test a little cautious."""
 MOST_CALIBRATED = 600
 """Subjects whose statistics make the null distribution. They give a 5% limit to better than 1%."""
-SHIFT_HANDICAP = 0.8
-"""In z. Shifts are three times as many tests as dilations, and this keeps them to a small part of the false alarms."""
+HANDICAP = 0.8
+"""In z. Plain dilations and shifts are the weaker tests, and this gives them a small part of the false alarms."""
+SIZES = slice(len(WIDTHS) + 1)
+"""The tests of size: the conditional ones, and a plain one that finds a gross change even where C is misjudged."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +55,13 @@ class Normative:
         return cls(tests, covariance, sd, inside, cls.largest(z, inside))
 
     def z(self, residuals: Float[Tensor, "n size"]) -> Float[Tensor, "n tests *knots"]:
-        """Dilations of each width, and then shifts."""
+        """`SIZES`, and then shifts."""
         return _products(self.tests, self.covariance, residuals) / self.sd
 
     @staticmethod
     def largest(z: Float[Tensor, "n tests *knots"], inside: Tensor) -> Float[Tensor, " n"]:
-        sizes, widths = z.abs()[..., inside].amax(2), z.shape[1] // (z.dim() - 1)
-        return torch.maximum(sizes[:, :widths].amax(1), sizes[:, widths:].amax(1) - SHIFT_HANDICAP)
+        sizes = z.abs()[..., inside].amax(2)
+        return torch.maximum(sizes[:, : len(WIDTHS)].amax(1), sizes[:, len(WIDTHS) :].amax(1) - HANDICAP)
 
 
 def _products(tests: LocalTests, covariance: LowRankPrior, residuals: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ def _products(tests: LocalTests, covariance: LowRankPrior, residuals: Tensor) ->
     size = solved.shape[1]
     padded = torch.nn.functional.pad(solved, (0, hessian.reference.scale.size - size))
     solved = hessian.apply_information(hessian.factor.solve(padded))[:, :size]
-    return torch.cat([tests.dilations(solved), tests.shifts(solved)], 1)
+    return torch.cat([tests.dilations(solved), tests.dilations(residuals)[:, :1], tests.shifts(solved)], 1)
 
 
 def _deleted(regression: Regression, residuals: Tensor, rows: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from ..estimation.space import knot_level
 from ..geometry.arrays import Array, same_kind
 from ..parallel import Client, torch_has_the_cores
 from .cohort import CohortEffects
-from .local import WIDTHS, corrected
-from .normative import Normative
+from .local import corrected
+from .normative import SIZES, Normative
 from .regions import regional_z
 from .subjects import Subjects
 
@@ -53,12 +53,12 @@ class Scores(Subjects):
     @cached_property
     def z_maps(self) -> Array:
         """`[n, *grid]` on the template's grid: of a local change of size at its likeliest width. Positive is larger."""
-        return self._maps_of(self.z[:, : len(WIDTHS)])
+        return self._maps_of(self.z[:, SIZES])
 
     @cached_property
     def shift_maps(self) -> Array:
         """`[n, *grid]`: the size of the z of a local shift, at its likeliest width and axis."""
-        return self._maps_of(self.z[:, len(WIDTHS) :].abs())
+        return self._maps_of(self.z[:, SIZES.stop :].abs())
 
     @cached_property
     def covariances(self) -> Array:
