@@ -5,13 +5,8 @@
 That interpreter needs ANTsPy. ANTs gets as many threads as torch has.
 """
 
-import json
-import os
-import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,6 +16,8 @@ import mermaid_sepda as sepda
 from mermaid_sepda.solvers.eigensolver import eigenpairs
 
 from . import cases
+from .pair_cases import Case
+from .real_pairs import by_peer, squared_difference
 from .registration import brain_pair, timed
 
 
@@ -46,12 +43,9 @@ def eigsh():
 
 
 def against_ants(sources, targets):
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "pairs.npz"), sources=sources, targets=targets)
-        command = os.environ["SEPDA_ANTS_PYTHON"], Path(__file__).with_name("ants_pair.py"), Path(folder, "pairs.npz")
-        threads = {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": str(torch.get_num_threads())}
-        theirs = json.loads(subprocess.check_output(command, env=os.environ | threads))
-    seconds, mismatch = np.median(theirs, 0)
+    pairs = [Case(*pair) for pair in zip(sources, targets, strict=True)]
+    found = zip(pairs, by_peer("SyN", pairs), strict=True)
+    seconds, mismatch = np.median([(time, squared_difference(pair, map)) for pair, (map, time) in found], 0)
     print(f"ANTs: median {seconds:.3f} s, mean squared difference {mismatch:.5f}")
     sepda.register(sources[0], targets[0], tolerance=1)
     for tolerance in (0.001, 0.01, 0.3):

@@ -81,7 +81,7 @@ def _matched(shape, spacing, seed, dtype):
 def whitened_stage():
     """A fit in float64, under the likelihood of the unregistered images, whose residual has long waves."""
     stage = matched(dtype=np.float64).stage
-    likelihood = stage.likelihood.fitted(stage.images.compare(stage.shooting.affine.positions[None]), 1.0)
+    likelihood = stage.likelihood.fitted(stage.images.compare(stage.deformation.affine.positions[None]), 1.0)
     assert likelihood.whitening is not None
     return replace(stage, likelihood=likelihood)
 

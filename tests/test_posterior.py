@@ -41,7 +41,7 @@ def test_adjoint_identity_and_symmetry(hessian):
 
 def test_hessian_is_the_curvature_of_the_whitened_residual(hessian):
     stage, x = hessian.stage, normals(1, hessian.size)
-    ahead, behind = (stage.shooting(stage.unknowns + h * x * stage.sd).points[0] for h in (1e-6, -1e-6))
+    ahead, behind = (stage.deformation(stage.unknowns + h * x * stage.sd).points[0] for h in (1e-6, -1e-6))
     moved, (fields,) = (ahead - behind) / 2e-6, hessian.fields(x)
     torch.testing.assert_close(separable.apply(hessian.to_points, fields[0]), moved, rtol=0, atol=1e-3 * moved.std())
     change = stage.state.misfit.whitening((stage.state.slopes[0] * moved).sum(0))

@@ -79,7 +79,7 @@ def test_nothing_off_the_mask_counts():
 def test_a_large_image_is_fitted_on_a_sample_and_finished_on_all_voxels():
     case = known((240, 224), noise=0.1)
     match = sepda.register(case.source, case.target)
-    assert match.stage.images.thinned(16 * match.stage.shooting.size).count < case.source.size / 2
+    assert match.stage.images.thinned(16 * match.stage.deformation.size).count < case.source.size / 2
     assert match.stage.images.count == case.source.size
     assert match.noise_sd == pytest.approx(0.1, rel=0.05)
     assert case.error(match.map) < 0.1
@@ -141,7 +141,7 @@ def test_a_shape_that_cannot_be_matched_does_not_fold():
 
 def test_gradient_matches_finite_differences():
     stage = whitened_stage()
-    guarded = replace(stage.shooting, guard=Guard(stage.shooting.guard.stiffness, 0.95))
+    guarded = replace(stage.deformation, guard=Guard(stage.deformation.guard.stiffness, 0.95))
     problem, point = replace(stage.state.problem, transform=guarded), 0.8 * stage.unknowns
     assert problem(point).warp.barrier.determinant.min() < 0.95
     for change in torch.randn(3, *point.shape, generator=torch.manual_seed(0)).double() * stage.sd:

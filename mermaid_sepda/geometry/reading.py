@@ -1,4 +1,6 @@
-"""Reads fields at landmarks, and label images through maps."""
+"""Reads fields at landmarks, and images and labels through maps. Outside an image there is no data."""
+
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch.nn.functional import grid_sample
 from ..errors import InputError
 from .arrays import Array, as_tensor
 from .grid import Grid
+from .spline import Spline
 
 
 def as_points(points: ArrayLike | Tensor, grid: Grid, like: Tensor) -> Float[Tensor, "n d"]:
@@ -42,3 +45,34 @@ def as_labels(labels: Array, shape: tuple[int, ...], device: torch.device) -> Te
 def nearest(image: Tensor, points: Float[Tensor, "d *grid"]) -> Tensor:
     """The voxels nearest to `points`, which are in voxel indices."""
     return image[tuple(x.round().long().clamp(0, n - 1) for x, n in zip(points, image.shape, strict=True))]
+
+
+def inside(shape: tuple[int, ...], points: Float[Tensor, "d *grid"]) -> Tensor:
+    """Whether `points`, in voxel indices, lie in any voxel of an image of this `shape`."""
+    half = points.new_tensor(shape).view(-1, *[1] * (points.dim() - 1)) / 2
+    return ((points + 0.5 - half).abs_() <= half).all(0)
+
+
+def resampled(image: Tensor, points: Float[Tensor, "d *grid"], fill: float = 0.0) -> Tensor:
+    """By cubic spline at `points` in voxel indices, and `fill` outside the image."""
+    return torch.where(inside(image.shape, points), Spline(image)(points[None])[0], fill)
+
+
+def voted(labels: Tensor, points: Float[Tensor, "d *grid"]) -> Tensor:
+    """The label with the largest weight of linear interpolation, and 0 outside the image.
+
+    That is ITK's `LabelImageGenericInterpolateImageFunction`. Its borders are smoother than the nearest voxel's.
+    """
+    low = points.flatten(1).floor()
+    ends = [
+        [(x + step).clamp_(0, n - 1).int() * stride for step in (0, 1)]
+        for x, n, stride in zip(low, labels.shape, torch.empty(labels.shape, device="meta").stride(), strict=True)
+    ]
+    corners = [labels.flatten()[sum(parts[1:], parts[0])] for parts in product(*ends)]
+    found, (mixed,) = corners[0], torch.stack([corner != corners[0] for corner in corners[1:]]).any(0).nonzero().T
+    shares = [(1 - x, x) for x in points.flatten(1)[:, mixed] - low[:, mixed]]
+    weights = torch.stack([torch.stack(parts).prod(0) for parts in product(*shares)])
+    choices = torch.stack([corner[mixed] for corner in corners])
+    votes = torch.stack([(weights * (choices == choice)).sum(0) for choice in choices])
+    found[mixed] = choices.gather(0, votes.max(0, keepdim=True).indices)[0]
+    return found.view(points.shape[1:]).masked_fill_(~inside(labels.shape, points), 0)

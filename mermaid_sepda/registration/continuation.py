@@ -1,47 +1,36 @@
-"""The schedule of a pair: affine, then coarse to fine, with the likelihood and the prior fitted again on the way."""
+"""The schedule of a pair: coarse to fine, with the likelihood and the prior fitted again on the way."""
 
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from ..errors import ConvergenceError
-from ..geometry.band import resample
-from ..geometry.grid import Grid, mesh
 from ..geometry.jacobian import jacobian_determinant
-from ..geometry.pyramid import Level
-from .affine import Affine, Motion, identity, moved
-from .alignment import align, search
+from .affine import Affine
 from .barrier import Guard
-from .contrast import in_contrast_of
+from .deformation import Deformation, Waves
+from .dispersion import WHITE_AREA
 from .likelihood import Likelihood
 from .modes import Modes, Synthesis
-from .problem import Images
+from .pair import COARSEST, Pair
 from .shooting import Shooting
-from .spectrum import KernelSpectrum, Spectrum
+from .spectrum import Estimate, KernelSpectrum, Spectrum
 from .stage import Run, Stage
+from .stationary import Cosines, Stationary
 
-STAGES = (32, 0.6), (64, 0.75)
-"""Cells along the longest side, and the share of the band's radius: about four cells to the shortest wave."""
-ROUGHER = 0.3
-"""Off the exponent before the finest level. The estimate of the prior stalls less when it starts on the rough side."""
-COARSE_ROUNDS, ROUNDS, REFINEMENTS = 3, 12, 2
+ROUNDS, REFINEMENTS = 12, 2
 """Bounds on loops that ordinary pairs leave sooner."""
+COARSE_ROUNDS, FINE_ROUNDS = 2, 8
+"""Of solving and refitting. Coarse levels only lead to the optimum, so their hyperparameters need not settle."""
 STEPS_A_ROUND = 25
 """The time step is chosen anew between rounds, before a growing velocity makes it unstable."""
-CHEAP_MODES, WORTH_NARROWING = 600, 0.75
-"""A wide band is cut to what the fitted prior needs, unless it costs little or that saves little."""
-SETTLED = 0.28
-"""Times the tolerance's fourth root: a relative change in the degrees of freedom, 5% by default."""
+SETTLED, LOOSELY_SETTLED = 0.2, 1.0
+"""Times the tolerance's fourth root: a relative change in the degrees of freedom, 5% by default, or 25% for a prior
+that follows only the strain."""
 SLACK = 3
 """Times the tolerance, for the solves that only lead up to the last."""
-POINTS_PER_UNKNOWN, GROWTH = 16, 5
-"""The first sample of a large image, and the factor from one sample to the next."""
-MUCH_MORE = 2.5
-"""Half of `GROWTH`. A sample that says this much more than the last has independent points: the prior is refitted."""
-STALE = 0.72
-"""A loss that falls to this share was no ground for the likelihood and the prior."""
+MOST_POINTS = 2**20
 LEAST_DETERMINANT = 0.21
 """Of the traced map, with a margin over the 0.2 that the manual promises."""
 AGREEMENT, AGREEMENT_NATS = 0.02, 5
@@ -49,32 +38,8 @@ AGREEMENT, AGREEMENT_NATS = 0.02, 5
 
 
 @dataclass(frozen=True)
-class Pair:
-    """Standardised images, and the target's voxels that count, or None for all."""
-
-    grid: Grid
-    source: Tensor
-    target: Tensor
-    mask: Tensor | None
-
-    def images(self, resolution: float, matrix: Tensor, displacement: Tensor | None) -> Images:
-        """At a pyramid level, given the affine part and any displacement found so far."""
-
-        def points(cells: tuple[int, ...]) -> Tensor:
-            positions = mesh(self.grid.cells(cells), matrix)
-            return moved(
-                matrix, positions if displacement is None else positions + resample(displacement, cells), len(cells)
-            )
-
-        mask = torch.ones_like(self.target) if self.mask is None else self.mask
-        source = in_contrast_of(self.source, self.target, mask, self.grid, points, aligned=displacement is not None)
-        known = None if self.mask is None else self.mask[None]
-        return Images.at(Level.tiling(self.grid, resolution), source[None], self.target[None], known)
-
-
-@dataclass(frozen=True)
 class Solution:
-    """`landed` is the finely traced map without its affine part. `failure` says why it has not converged, if so."""
+    """`landed` is the map at the voxels without its affine part. `failure` says why it has not converged, if so."""
 
     stage: Stage
     landed: Tensor
@@ -82,122 +47,91 @@ class Solution:
     failure: str | None
 
 
-def solve_pair(
-    pair: Pair,
-    modes: Modes,
-    likelihood: Likelihood,
-    spectrum: Spectrum,
-    motion: Motion,
-    run: Run,
-    momentum: Tensor | None = None,
-    start: Tensor | None = None,
-) -> Solution:
-    """A `start` matrix replaces the search for one, and a `momentum` the coarse stages too."""
-    grid, like = pair.grid, pair.source
-    matrix = identity(grid.dim, like) if start is None else start[None]
-    coarse = pair.images(STAGES[0][0], matrix[0], None)
-    if momentum is None and motion != "none":
-        matrix = align(coarse, search(coarse) if start is None else matrix, motion, likelihood)
-    shooting = Shooting(Affine(grid, coarse.level.axes, matrix, motion), Synthesis.of(modes, 1, like))
-    stage = Stage(coarse, shooting, likelihood, spectrum, like.new_zeros(1, shooting.size), 1.0)
-    if momentum is None:
-        stage = _coarse_stages(pair, stage, run)
-    stage, whole = _enter(pair, stage, math.inf, 1.0)
-    if isinstance(stage.spectrum, KernelSpectrum):
-        stage = replace(stage, spectrum=replace(stage.spectrum, exponent=max(1.0, stage.spectrum.exponent - ROUGHER)))
-    if momentum is not None:
-        of_modes = stage.shooting.synthesis.coefficients(momentum).view(1, -1)
-        stage = replace(stage, unknowns=torch.cat([stage.shooting.split(stage.unknowns)[0], of_modes], 1))
-    stage = _learn_prior(stage.refitted(), run)
-    while True:
-        solution = _finish(_with_more_points(stage, whole, run), run)
-        if (stage := solution.stage).images is whole:
-            return solution
+def resolutions(pair: Pair) -> list[float]:
+    voxels, first = max(pair.grid.period) / min(pair.grid.step), COARSEST[pair.grid.dim]
+    return [*[first * 2**k for k in range(9) if first * 2**k < 0.7 * voxels], math.inf]
 
 
-def _enter(pair: Pair, stage: Stage, resolution: float, share: float) -> tuple[Stage, Images]:
-    """Moves to a sample of another level, and to the modes within a share of the band. Gives the whole level too."""
-    shooting = stage.shooting
-    whole = pair.images(resolution, shooting.matrix(stage.unknowns), shooting.geodesic(stage.unknowns).end)
-    radius = shooting.synthesis.modes.radius
-    stage = stage.with_modes(int((radius <= share * radius[-1]).sum()))
-    return stage.on(whole.thinned(max(1000, stage.shooting.size) * POINTS_PER_UNKNOWN)), whole
+def begin(pair: Pair, affine: Affine, modes: Waves, likelihood: Likelihood, spectrum: Spectrum) -> Stage:
+    """With no deformation yet. Periodic `modes` are those of a geodesic, and cosines those of a stationary flow."""
+    view = pair.view(resolutions(pair)[0])
+    if isinstance(modes, Modes):
+        deformation: Deformation = Shooting(affine, Synthesis.of(modes, 1, affine.start))
+    else:
+        assert isinstance(modes, Cosines)
+        deformation = Stationary(affine, modes)
+    return Stage(view, view.images, deformation, likelihood, spectrum, affine.start.new_zeros(1, deformation.size), 1.0)
 
 
-def _coarse_stages(pair: Pair, stage: Stage, run: Run) -> Stage:
-    voxels = max(pair.grid.period) / min(pair.grid.step)
-    for resolution, share in (*STAGES, *[(128 * 2**k, 1.0) for k in range(6) if 128 * 2**k < 0.7 * voxels]):
-        stage = _enter(pair, stage, resolution, share)[0].refitted()
-        for _ in range(COARSE_ROUNDS):
-            solved, converged = stage.solved(run, SLACK, STEPS_A_ROUND)
-            stage = solved.refitted()
-            if converged and stage.worth < 2 * solved.worth:
-                break
-    return stage if stage.spectrum.pending else replace(stage, spectrum=_fitted_spectrum(solved, 1.0))
+def enter(pair: Pair, stage: Stage, resolution: float) -> Stage:
+    """Moves to another pyramid level, and to the modes that it can hold."""
+    view, modes = pair.view(resolution), stage.deformation.modes
+    count = modes.within(1 / (modes.shortest * min(view.images.level.step))) if resolution < math.inf else len(modes)
+    return stage.with_modes(count).on(view.thinned(MOST_POINTS)).refitted()
 
 
-def _fitted_spectrum(solved: Stage, gain: float) -> Spectrum:
-    coefficients = solved.shooting.split(solved.unknowns)[1][0]
-    return solved.spectrum.fitted(solved.shooting.synthesis.modes, coefficients, solved.information, gain)
+def descend(pair: Pair, stage: Stage, levels: list[float], run: Run) -> Stage:
+    for resolution in levels:
+        last = resolution == math.inf
+        stage = learn(enter(pair, stage, resolution), run, FINE_ROUNDS if last else COARSE_ROUNDS)
+    return stage
 
 
-def _learn_prior(stage: Stage, run: Run) -> Stage:
-    """Moves the prior towards the likeliest one or the user's, until it and the likelihood have settled."""
+def learn(stage: Stage, run: Run, rounds: int) -> Stage:
+    """Solves and refits the likelihood and the prior in turn, until the degrees of freedom have settled."""
     change, pace = 0.0, 1.0
-    for _ in range(ROUNDS):
+    for _ in range(rounds if stage.deformation.count else 2):
         solved = stage.solved(run, SLACK, STEPS_A_ROUND)[0]
-        stage = solved.refitted()
-        gain = stage.worth / solved.worth
-        best = replace(solved, spectrum=_fitted_spectrum(solved, gain))
-        before = solved.information.degrees(solved.variances)
-        change, earlier = solved.information.degrees(best.variances * gain) - before, change
+        stage, information, deformation = solved.refitted(), solved.information, solved.deformation
+        if not deformation.count:
+            continue
+        gain, area = stage.worth / solved.worth, stage.likelihood.noise[1]
+        noisy = area < WHITE_AREA or stage.likelihood.across_contrasts
+        coefficients = solved.coefficients
+        best = solved.spectrum.fitted(
+            Estimate(deformation.modes, coefficients, solved.variances, information, gain, noisy)
+        )
+        before = information.degrees(solved.variances)
+        change, earlier = information.degrees(replace(stage, spectrum=best).variances * gain) - before, change
         if change * earlier < 0:  # An overshoot, which full steps would repeat.
             pace /= 2
-        stage = replace(stage, spectrum=solved.spectrum.towards(best.spectrum, pace))
-        settled = pace * abs(change) <= SETTLED * run.tolerance**0.25 * before + 1
-        if settled and gain < 2 and not stage.spectrum.pending:
+        stage = replace(stage, spectrum=solved.spectrum.towards(best, pace))
+        share = SETTLED if best.tempered else LOOSELY_SETTLED
+        settled = pace * abs(change) <= share * run.tolerance**0.25 * before + 1
+        if run.steps_left <= 0 or (settled and gain < 2 and not stage.spectrum.pending):
             break
     return stage
 
 
-def _with_more_points(stage: Stage, whole: Images, run: Run) -> Stage:
-    """With a traced shooting, on no more modes than the prior needs."""
-    sampled = stage.worth
-    stage = stage if stage.shooting.defect is not None else stage.traced()[0]
-    stage = stage.on(whole.thinned(GROWTH * stage.images.count)).refitted()
-    if stage.worth > MUCH_MORE * sampled:
-        stage = _learn_prior(stage, run)
-    modes = stage.shooting.synthesis.modes
-    needed = max(stage.information.needed(stage.spectrum.variances(modes)), CHEAP_MODES)
-    if needed < WORTH_NARROWING * stage.shooting.synthesis.count:
-        return stage.with_modes(int((modes.radius <= modes.radius[needed - 1]).sum())).traced()[0]
-    return stage
-
-
-def _finish(stage: Stage, run: Run) -> Solution:
-    """Solves tightly until the finer shooting agrees with the solver's and does not come near folding."""
-    last_gap, refinements = math.inf, 0
+def finish(stage: Stage, run: Run) -> Solution:
+    """Solves tightly until any finer scheme agrees with the solver's, and the map does not come near folding."""
+    last_gap, refinements, stage = math.inf, 0, stage.traced()
     for _ in range(ROUNDS):
         solved, converged = stage.solved(run, 1, 4 * STEPS_A_ROUND)
-        if solved.state.misfit.loss < STALE * stage.state.misfit.loss:
-            solved, converged = _learn_prior(solved.refitted(), run).solved(run, 1, 4 * STEPS_A_ROUND)
-        stage, displacement = solved.traced()
-        voxels, nats = solved.gaps(displacement)
-        gap = math.sqrt(min(voxels / AGREEMENT**2, nats / (AGREEMENT_NATS * run.tolerance * solved.degrees)))
-        landed, determinant = _land(solved.images.level, displacement)
+        stage, gap = solved.traced(), 0.0
+        if stage is not solved:
+            voxels, nats = solved.gaps(stage)
+            gap = math.sqrt(min(voxels / AGREEMENT**2, nats / (AGREEMENT_NATS * run.tolerance * solved.degrees)))
+        grid = stage.deformation.grid
+        landed = stage.deformation.at(grid.axes)(stage.unknowns).landed
+        determinant = jacobian_determinant(landed, grid)
         least = float(determinant.min())
         if converged and gap < 1 and least > LEAST_DETERMINANT:
-            return Solution(solved, landed, determinant, None)
+            return Solution(stage, landed, determinant, None)
         if run.steps_left <= 0:
             break
         if converged and gap > max(1, last_gap / 2):
             if refinements < REFINEMENTS:
-                stage, refinements = replace(stage, shooting=stage.shooting.refined(1.3)).traced()[0], refinements + 1
+                stage, refinements = (
+                    replace(stage, deformation=stage.deformation.refined(1.3)).traced(),
+                    refinements + 1,
+                )
             elif isinstance(stage.spectrum, KernelSpectrum) and stage.spectrum.wanted is None:
                 stage = replace(stage, spectrum=replace(stage.spectrum, alpha=3 * stage.spectrum.alpha))
         if least <= LEAST_DETERMINANT:
-            guard = Guard(3 * stage.shooting.guard.stiffness, min(stage.shooting.guard.squeeze + 0.05, 0.6))
-            stage = replace(stage, firmness=3 * stage.firmness, shooting=replace(stage.shooting, guard=guard))
+            guard = Guard(3 * stage.deformation.guard.stiffness, min(stage.deformation.guard.squeeze + 0.05, 0.6))
+            deformation = replace(stage.deformation, guard=guard)
+            stage = replace(stage, firmness=3 * stage.firmness, deformation=deformation, known=None)
         last_gap = gap
         stage = stage if converged and stage.spectrum is solved.spectrum else stage.refitted()
     if not least > 0:
@@ -206,10 +140,3 @@ def _finish(stage: Stage, run: Run) -> Solution:
     if run.steps_left <= 0:
         failure = f"The fit was still improving after {len(run.history)} iterations: raise iterations."
     return Solution(solved, landed, determinant, failure)
-
-
-def _land(level: Level, displacement: Tensor) -> tuple[Tensor, Tensor]:
-    """The traced map on as many cells as are compared, and its determinant."""
-    cells = Grid(level.shape, level.step)
-    landed = resample(displacement, cells.shape).add_(mesh(level.grid.cells(cells.shape), displacement))
-    return landed, jacobian_determinant(landed, cells).div_(cells.scale**cells.dim)

@@ -1,39 +1,35 @@
 """How much a pair of images says about a smooth velocity, from their structure tensor."""
 
-import math
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from numpy.typing import NDArray
+from scipy.special import expit
 from torch import Tensor
 
 from ..geometry import separable
-from ..geometry.grid import per_axis
+from .deformation import Deformed
 from .problem import State
-from .shooting import Shot
 
 PATCHES = 12
 """Along the longest side: about the shortest wave of the default kernel."""
+TABULATED = 48
+"""Variances. They are at most a factor of 2 apart, between which the shares are nearly powers."""
 TRACE = 0.01
 """The share of the posterior variance that modes may hold and still be left out."""
 
 
 def structure(state: State, cells: tuple[int, ...]) -> Float[Tensor, "d d *cells"]:
-    """The outer products of the residual's slopes, each added to the cell that the shooting sends its point to."""
-    shot, grid = state.warp, state.comparison.level.grid
-    assert isinstance(shot, Shot)
-    slopes = shot.linear.mT @ state.misfit.whiten(state.slopes[0]).flatten(1)
-    density = per_axis(cells, slopes) / per_axis(grid.period, slopes)
-    places = (shot.landed + per_axis(grid.step, slopes) / 2).mul_(density)
-    index = torch.zeros_like(places[0], dtype=torch.int32)
-    for place, size in zip(places.floor_(), cells, strict=True):
-        index.mul_(size).add_(place.remainder_(size).int())
-    sums = slopes.new_zeros(grid.dim, grid.dim, math.prod(cells))
-    for i, j in combinations_with_replacement(range(grid.dim), 2):
-        sums[j, i] = sums[i, j].index_add_(0, index.flatten(), slopes[i] * slopes[j])
-    return sums.unflatten(-1, cells)
+    """The outer products of the residual's slopes in the displacement, summed over each of `cells`."""
+    warp = state.warp
+    assert isinstance(warp, Deformed)
+    slopes = separable.along(warp.linear.mT, state.misfit.whiten(state.slopes[0]), -warp.dim - 1)
+    pairs = list(combinations_with_replacement(range(warp.dim), 2))
+    sums = warp.gathered(torch.stack([slopes[i] * slopes[j] for i, j in pairs]), cells)
+    order = [pairs.index((min(i, j), max(i, j))) for i, j in product(range(warp.dim), repeat=2)]
+    return sums[order].unflatten(0, (warp.dim, warp.dim))
 
 
 class Information:
@@ -52,17 +48,20 @@ class Information:
         self.eigenvalues = np.quantile(eigenvalues.clip(1e-30), (np.arange(64) + 0.5) / 64)
         self.dim = grid.dim
 
-    def shares(self, variances: NDArray[np.float64]) -> NDArray[np.float64]:
-        """h, `[modes, quantiles of w]`."""
-        ratio = variances[:, None] * self.eigenvalues
-        return np.asarray(ratio / (1 + ratio))
+    def shares(self, variances: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The means of h and of its square over the image, for each mode. They are read from a table."""
+        logs = np.log(variances.clip(1e-100))
+        marks = np.linspace(logs.min(initial=0), logs.max(initial=-200), TABULATED)
+        shares = expit(marks[:, None] + np.log(self.eigenvalues))
+        first, second = (np.exp(np.interp(logs, marks, np.log(x.mean(1)))) for x in (shares, shares**2 + 1e-300))
+        return first, second
 
     def needed(self, variances: NDArray[np.float64]) -> int:
         """How many modes hold all but a trace of the variance that is left at a typical place in the object."""
         typical = self.eigenvalues[self.eigenvalues >= 1e-2 * self.eigenvalues.mean()]
         left = variances / (1 + variances * np.median(typical))
-        return 1 + int(np.argmax(left.cumsum() >= (1 - TRACE) * left.sum()))
+        return 1 + int((left.cumsum() < (1 - TRACE) * left.sum()).sum())
 
     def degrees(self, variances: NDArray[np.float64]) -> float:
         """The effective degrees of freedom: how many unknowns the images, not the prior, determine."""
-        return float(self.dim * self.shares(variances).mean(1).sum())
+        return float(self.dim * self.shares(variances)[0].sum())

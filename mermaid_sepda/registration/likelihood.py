@@ -61,6 +61,9 @@ class Likelihood(ABC):
     Instances do not change: `fitted` gives a new one. It is called at each pyramid level before any other method.
     """
 
+    across_contrasts = False
+    """Whether the images differ in contrast, so that a correlated residual is no sign of deformation left to fit."""
+
     @abstractmethod
     def __call__(self, at: Comparison) -> Misfit: ...
 
@@ -76,6 +79,10 @@ class Likelihood(ABC):
     def relaxed(self, excess: Float[Tensor, " n"]) -> Self:
         """Graduated non-convexity: a more convex loss, for residuals that are still `excess` times too large."""
         return self
+
+    def unmatched(self, at: Comparison) -> Float[Tensor, "n *points"]:
+        """From 0 to 1: how surely each point shows tissue that has no counterpart."""
+        return torch.zeros_like(at.warped)
 
     @property
     def noise(self) -> tuple[float, float]:

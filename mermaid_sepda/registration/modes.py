@@ -15,6 +15,7 @@ from ..geometry import separable
 from ..geometry.band import Band
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
+from .deformation import Waves
 
 NEGLIGIBLE_SYMBOL = 2e-5
 """Of the kernel's largest eigenvalue. Fainter modes would need momenta that float32 cannot carry beside the rest."""
@@ -26,8 +27,10 @@ NODES_PER_ROW = 1.2
 """Room for some of the finer waves that the flow makes of the modes. The defect makes up for the rest."""
 
 
-class Modes:
+class Modes(Waves):
     """The real Fourier modes of the velocity: all waves down to the length at which the kernel has died away."""
+
+    shortest = SHORTEST_WAVE
 
     def __init__(self, grid: Grid, kernel: Kernel) -> None:
         self.grid, self.kernel = grid, kernel
@@ -55,15 +58,10 @@ class Modes:
         self.radius, self.symbol = radius[kept], symbol[kept]  # waves per unit length, and eigenvalues of K
         self.outside = np.delete(symbol, kept)
 
-    def __len__(self) -> int:
-        return len(self.symbol)
-
     def box(self, count: int) -> tuple[int, ...]:
-        """How many Fourier rows along each axis the first `count` modes use."""
         return tuple(int(top + 1) | 1 for top in self.rows[:, :count].max(1, initial=0))
 
     def synthesis(self, box: tuple[int, ...], cells: tuple[int, ...], like: Tensor) -> list[Tensor]:
-        """Matrices from coefficients to values on `cells`. Each mode has a mean square of 1."""
         return separable.tensors([separable.fourier(n, m).T * n**0.5 for n, m in zip(cells, box, strict=True)], like)
 
 

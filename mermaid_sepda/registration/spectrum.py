@@ -1,4 +1,4 @@
-"""Stationary priors of the initial velocity, as a variance for each Fourier mode."""
+"""Stationary priors of a deformation, as a variance for each of its modes, fitted by marginal likelihood."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,14 +10,18 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .deformation import Waves
 from .information import Information
 from .modes import Modes
+
+Floats = NDArray[np.float64]
 
 FIRST_SD, FIRST_STRAIN = 0.03, 0.18
 """Of the velocity that the coarse stages assume: in units, and its slope along each axis. Such fields do not fold."""
 FIRST_EXPONENT = 2.0
 """A smooth prior leads the coarse stages past local minima."""
 EXPONENTS = np.linspace(1, 3, 21)
+"""From the kernel itself to its cube, past which the default kernel leaves little but a shift."""
 REACH = 10.0
 """The most that a variance changes between two solves, so that each starts near its minimum."""
 LEAST_SD = 0.004
@@ -25,23 +29,45 @@ LEAST_SD = 0.004
 WORTH_MOVING = 3.0
 """In nats. A smaller gain in the marginal likelihood is within chance for two hyperparameters."""
 BINS = 40
+"""Of modes with like variances. Those in a bin then differ by less than the estimate's own error."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The most probable `coefficients` of the first of `modes`, under the prior `variances`.
+
+    From now on the images are to count `gain` times as much. `noisy` says whether the residual looks like noise.
+    """
+
+    modes: Waves
+    coefficients: Float[Tensor, "d count"]
+    variances: Floats
+    information: Information
+    gain: float
+    noisy: bool
+
+    @property
+    def power(self) -> Floats:
+        """Each mode's mean square over the axes."""
+        return self.coefficients.double().square().mean(0).cpu().numpy()
 
 
 class Spectrum(ABC):
     """Instances do not change: `fitted` gives a new one."""
 
+    tempered = True
+    """Whether the fit is to allow for correlated residuals, as error bars always do."""
+
     @abstractmethod
-    def variances(self, modes: Modes) -> NDArray[np.float64]:
+    def variances(self, modes: Waves) -> Floats:
         """Of each mode's coefficient, in squared units. `modes.radius` has their waves per unit length."""
 
-    def beyond(self, modes: Modes) -> float:
+    def beyond(self, modes: Waves) -> float:
         """The variance of all shorter waves together."""
         return 0.0
 
-    def fitted(
-        self, modes: Modes, coefficients: Float[Tensor, "d count"], information: Information, gain: float
-    ) -> Self:
-        """Updated from the most probable `coefficients`, for images that are to count `gain` times as much."""
+    def fitted(self, estimate: Estimate) -> Self:
+        """With hyperparameters that suit the estimate."""
         return self
 
     def towards(self, other: Self, share: float) -> Self:
@@ -55,10 +81,44 @@ class Spectrum(ABC):
 
 
 @dataclass(frozen=True)
+class Periodogram:
+    """Bins of modes. Each mode counts as one noisy observation of its true coefficient, with the shrinkage of the fit
+    undone: `count` of them at the mean `place`, with the summed `power` and the variance `noise`."""
+
+    place: Floats
+    count: Floats
+    power: Floats
+    noise: Floats
+
+    @classmethod
+    def of(cls, estimate: Estimate, places: Floats) -> Self:
+        """Modes at like `places`, on any scale, share a bin."""
+        first, second = estimate.information.shares(estimate.variances)
+        shrinkage = np.clip(second / first, 1e-9, 1 - 1e-9)
+        weight, noise = first / shrinkage, estimate.variances * (1 / shrinkage - 1) / estimate.gain
+        power = estimate.power / shrinkage**2
+        bins = np.unique((abs(places) / max(abs(places).max(), 1) * BINS).astype(int), return_inverse=True)[1]
+        count = np.bincount(bins, weight)
+        place, noise = (np.bincount(bins, weight * x) / count for x in (places, np.log(noise)))
+        dim = len(estimate.coefficients)
+        return cls(place, float(dim) * count, float(dim) * np.bincount(bins, power), np.exp(noise))
+
+    def cost(self, variances: Floats) -> Floats:
+        """Whittle's negative log likelihood of each row of `variances`, in nats."""
+        total = variances + self.noise
+        return np.asarray((self.count * np.log(total) + self.power / total).sum(-1) / 2)
+
+
+def least_variance(modes: Waves) -> float:
+    """Of the sum of all modes."""
+    return min(LEAST_SD, min(modes.grid.step) / 2) ** 2
+
+
+@dataclass(frozen=True)
 class KernelSpectrum(Spectrum):
     """K^exponent / alpha, with K scaled to its peak. For exponent 1 that is the energy alpha / 2 <m, K m>.
 
-    Both are fitted by marginal likelihood, unless a `wanted` alpha is to be reached.
+    Both are fitted, unless a `wanted` alpha is to be reached.
     """
 
     alpha: float
@@ -72,13 +132,14 @@ class KernelSpectrum(Spectrum):
         strain = variances @ (2 * np.pi * modes.radius) ** 2 / (FIRST_STRAIN**2 * modes.grid.dim)
         return cls(float(max(variances.sum() / FIRST_SD**2, strain)), FIRST_EXPONENT, wanted)
 
-    def variances(self, modes: Modes) -> NDArray[np.float64]:
+    def variances(self, modes: Waves) -> Floats:
+        assert isinstance(modes, Modes)
         return self._of(modes, modes.symbol)
 
-    def beyond(self, modes: Modes) -> float:
-        return float(
-            np.sign(modes.outside) @ self._of(modes, modes.outside)
-        )  # Signs cancel a sampled kernel's ripples.
+    def beyond(self, modes: Waves) -> float:
+        """Signs cancel the ripples of a sampled kernel."""
+        assert isinstance(modes, Modes)
+        return float(np.sign(modes.outside) @ self._of(modes, modes.outside))
 
     def towards(self, other: Self, share: float) -> Self:
         share = share if self.wanted is None else 1.0
@@ -89,38 +150,24 @@ class KernelSpectrum(Spectrum):
     def pending(self) -> bool:
         return self.wanted not in (None, self.alpha)
 
-    def fitted(self, modes: Modes, coefficients: Tensor, information: Information, gain: float) -> Self:
-        """Each mode counts as one noisy observation of its true coefficient, with the shrinkage of the fit undone."""
+    def fitted(self, estimate: Estimate) -> Self:
+        modes, variances = estimate.modes, estimate.variances
+        assert isinstance(modes, Modes)
         if self.wanted is not None:
             return replace(self, alpha=max(self.wanted, self.alpha / REACH), exponent=1.0)
-        grid, count = modes.grid, coefficients.shape[1]
-        variances = self.variances(modes)[:count]
-        shares = information.shares(variances)
-        first, second = shares.mean(1), np.square(shares).mean(1)
-        shrinkage = np.clip(second / first, 1e-9, 1 - 1e-9)
-        weight, noise = first / shrinkage, variances * (1 / shrinkage - 1) / gain
-        power = coefficients.double().square().mean(0).cpu().numpy() / shrinkage**2
-
-        logs = np.log(abs(modes.symbol[:count] / modes.symbol[0]))
-        bins = np.unique((logs / min(logs.min(), -1) * BINS).astype(int), return_inverse=True)[1]
-        total = np.bincount(bins, weight)
-        logs, noise = (np.bincount(bins, weight * x) / total for x in (logs, np.log(noise)))
-        power, noise = np.bincount(bins, power), np.exp(noise)
-
-        factors = np.geomspace(1e-3, 1e3, 121)[:, None, None]
-        before = variances[0] * np.exp(self.exponent * logs)
-        after = variances[0] * factors * np.exp(EXPONENTS[:, None] * logs)
-        cost = (total * np.log(after + noise) + power / (after + noise)).sum(2)
-        cost[((after > REACH * before) & (after > noise / 10)).any(2)] = math.inf
-        cost[((after < before / REACH) & (before > noise)).any(2)] = math.inf
-        i, j = np.unravel_index(cost.argmin(), cost.shape)
-        now = (total * np.log(before + noise) + power / (before + noise)).sum()
-        if now - cost[i, j] < WORTH_MOVING * 2 / grid.dim:
+        logs = np.log(abs(modes.symbol[: len(variances)] / modes.symbol[0]))
+        seen = Periodogram.of(estimate, logs)
+        factors = np.geomspace(1e-3, 1e3, 121)
+        choices = variances[0] * factors[:, None, None] * np.exp(EXPONENTS[:, None] * seen.place)
+        cost, before = seen.cost(choices), variances[0] * np.exp(self.exponent * seen.place)
+        cost[((choices > REACH * before) & (choices > seen.noise / REACH)).any(-1)] = math.inf
+        cost[((choices < before / REACH) & (before > seen.noise)).any(-1)] = math.inf
+        if seen.cost(before) - cost.min() < WORTH_MOVING:
             return self
-        best = replace(self, alpha=self.alpha / float(factors[i, 0, 0]), exponent=float(EXPONENTS[j]))
-        least = min(LEAST_SD, min(grid.step) / 2) ** 2
-        return replace(best, alpha=best.alpha * min(1.0, float(best.variances(modes).sum()) / least))
+        i, j = np.unravel_index(cost.argmin(), cost.shape)
+        best = replace(self, alpha=self.alpha / float(factors[i]), exponent=float(EXPONENTS[j]))
+        return replace(best, alpha=best.alpha * min(1.0, float(best.variances(modes).sum()) / least_variance(modes)))
 
-    def _of(self, modes: Modes, symbol: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _of(self, modes: Modes, symbol: Floats) -> Floats:
         peak = modes.symbol[0]
         return np.asarray(peak * abs(symbol / peak) ** self.exponent / (self.alpha * math.prod(modes.grid.period)))

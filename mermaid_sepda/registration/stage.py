@@ -14,19 +14,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..geometry import separable
-from ..geometry.band import periodic_reader, resample
+from ..errors import ConvergenceError
 from ..solvers.descent import minimise
 from ..solvers.krylov import NewtonKrylov
 from ..solvers.lbfgs import Lbfgs, Secants
 from .barrier import Guard
+from .deformation import Deformation, Deformed
 from .information import Information
 from .likelihood import Likelihood
-from .modes import Synthesis
+from .pair import View
 from .preconditioner import Preconditioner
 from .prior import DiagonalPrior
 from .problem import Images, Problem, State
-from .shooting import Shooting, Shot
 from .spectrum import Spectrum
 from .squared_differences import unexplained
 
@@ -47,7 +46,7 @@ class Run:
 
     solver: str = "lbfgs"
     iterations: int = 1000
-    tolerance: float = 0.001
+    tolerance: float = 0.004
     progress: Callable[[float], None] | None = None
     history: list[float] = field(default_factory=list)
 
@@ -63,13 +62,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Stage:
-    """`degrees` are the effective degrees of freedom of the last fit, and `firmness` scales the barrier.
+    """`images` are those of `view`, where they overlap.
 
+    `degrees` are the effective degrees of freedom of the last fit, and `firmness` scales the barrier.
     `secants` are what L-BFGS has learnt of the images' curvature, for a unit of `worth`.
     """
 
+    view: View
     images: Images
-    shooting: Shooting
+    deformation: Deformation
     likelihood: Likelihood
     spectrum: Spectrum
     unknowns: Tensor
@@ -77,22 +78,27 @@ class Stage:
     firmness: float = 1.0
     secants: Secants | None = None
     known: State | None = None
-    """An evaluation at these unknowns, images and shooting, whose comparison need not be made again."""
+    """An evaluation at these unknowns, images and deformation, whose comparison need not be made again."""
 
     @cached_property
     def variances(self) -> NDArray[np.float64]:
         """The prior's, of the modes in use."""
-        return self.spectrum.variances(self.shooting.synthesis.modes)[: self.shooting.synthesis.count]
+        return self.spectrum.variances(self.deformation.modes)[: self.deformation.count] * self.spread
+
+    @property
+    def spread(self) -> float:
+        """Widening the prior by this undoes the likelihood's allowance for correlated residuals."""
+        return 1.0 if self.spectrum.tempered else self.likelihood.noise[1]
 
     @cached_property
     def sd(self) -> Tensor:
         """The prior's, of each unknown."""
         of_modes = torch.from_numpy(np.sqrt(self.variances)).to(self.unknowns)
-        return torch.cat([self.shooting.affine.sd, of_modes.repeat(self.shooting.grid.dim)])
+        return torch.cat([self.deformation.affine.sd, of_modes.repeat(self.deformation.grid.dim)])
 
     @cached_property
     def state(self) -> State:
-        problem = Problem(self.images, self.shooting, self.likelihood, DiagonalPrior(self.sd))
+        problem = Problem(self.images, self.deformation, self.likelihood, DiagonalPrior(self.sd))
         if self.known is None:
             return problem(self.unknowns)
         return problem.state(self.unknowns, self.known.warp, self.known.comparison)
@@ -106,29 +112,51 @@ class Stage:
         """What the images weigh as a whole, to compare two samples or noise levels by."""
         return float(self.state.misfit.weights.sum())
 
+    @property
+    def matrix(self) -> Tensor:
+        """The affine part."""
+        return self.deformation.matrix(self.unknowns)
+
+    def points(self, view: View) -> Tensor:
+        """The map at the points of any view."""
+        if view.images.level is self.images.level:
+            return self.state.warp.points
+        return self.deformation.at(view.images.level.axes)(self.unknowns).points
+
+    @property
+    def coefficients(self) -> Tensor:
+        """Of the modes at the minimum. A solver neglects those that the prior holds, so they take a Newton step."""
+        held = 1 - self.information.shares(self.variances)[0] * 10
+        step = torch.from_numpy(self.variances * held.clip(0)).to(self.unknowns)
+        return self.deformation.split(self.unknowns)[1][0] - self.deformation.split(self.state.gradient)[1][0] * step
+
     def refitted(self) -> Self:
-        """With the likelihood, the barrier and the time steps that suit the current unknowns."""
-        shooting, known = self.shooting.with_stable_steps(self.unknowns).at(self.images.level.axes), self.known
-        shot = known.warp if known is not None and shooting is self.shooting else shooting(self.unknowns)
-        at = known.comparison if known is not None and shot is known.warp else self.images.compare(shot.points)
-        assert isinstance(shot, Shot)
+        """With the overlap, the likelihood, the barrier and any time steps that suit the current unknowns."""
+        deformation = self.deformation.with_stable_steps(self.unknowns).at(self.view.images.level.axes)
+        known = self.known if deformation is self.deformation else None
+        warp = deformation(self.unknowns) if known is None else known.warp
+        assert isinstance(warp, Deformed)
+        images = self.view.overlap(warp.points)
+        if images.count < 2**warp.dim:
+            raise ConvergenceError("The images do not overlap under the map: check start and the masks.")
+        at = images.compare(warp.points) if known is None else replace(known.comparison, weight=images.weight)
         likelihood = self.likelihood.fitted(at, self.degrees)
         misfit = likelihood(at)
         pull = float((at.slopes.square().sum(1) * misfit.weights).sum())
-        stiffness = self.firmness * pull * BARRIER_LENGTH**2 / math.prod(shooting.band.nodes)
-        shooting = replace(shooting, guard=Guard(stiffness, shooting.guard.squeeze))
-        stage = replace(self, shooting=shooting, likelihood=likelihood, known=None)
-        problem = Problem(self.images, shooting, likelihood, DiagonalPrior(stage.sd))
-        return stage._at(problem.state(self.unknowns, shot.guarded(shooting), at))
+        stiffness = self.firmness * pull * BARRIER_LENGTH**2 / math.prod(deformation.nodes)
+        deformation = replace(deformation, guard=Guard(stiffness, deformation.guard.squeeze))
+        stage = replace(self, images=images, deformation=deformation, likelihood=likelihood, known=None)
+        problem = Problem(images, deformation, likelihood, DiagonalPrior(stage.sd))
+        return stage._at(problem.state(self.unknowns, warp.guarded(deformation), at))
 
     def solved(self, run: Run, slack: float, iterations: int) -> tuple[Self, bool]:
         """After a descent, and whether under `slack` times the tolerance is left to gain."""
-        problem, precondition = self.state.problem, Preconditioner(self.state, self.sd)
-        degrees = self.information.degrees(self.variances) + self.shooting.affine.size
+        problem, precondition = self.state.problem, Preconditioner(self.state, self.sd, self.spectrum.tempered)
+        degrees = self.information.degrees(self.variances) + self.deformation.affine.size
         direction = (
             Lbfgs(precondition, MEMORY, self._secants()) if run.solver == "lbfgs" else NewtonKrylov(precondition)
         )
-        nats, steps = slack * run.tolerance * degrees, min(iterations, run.steps_left)
+        nats, steps = slack * run.tolerance * degrees / self.spread, min(iterations, run.steps_left)
         outcome = minimise(problem, self.state, direction, nats, steps, PATIENCE, run.record)
         secants = None
         if isinstance(direction, Lbfgs) and direction.history:
@@ -138,34 +166,26 @@ class Stage:
         vars(stage)["information"] = self.information
         return stage, outcome.converged
 
-    def on(self, images: Images) -> Self:
-        """Compared on other images. Its likelihood has yet to be `refitted`."""
-        return replace(self, images=images, known=None)
+    def on(self, view: View) -> Self:
+        """Compared on other images. It has yet to be `refitted`."""
+        return replace(self, view=view, images=view.images, known=None)
 
     def with_modes(self, count: int) -> Self:
-        of_affine, of_modes = self.shooting.split(self.unknowns)
-        of_modes = torch.nn.functional.pad(of_modes, (0, count - of_modes.shape[2]))
-        synthesis = Synthesis.of(self.shooting.synthesis.modes, count, of_modes)
-        unknowns = torch.cat([of_affine, of_modes.flatten(1)], 1)
-        shooting = replace(self.shooting, synthesis=synthesis)
-        return replace(self, shooting=shooting, unknowns=unknowns, secants=None, known=None)
+        if count == self.deformation.count:
+            return self
+        unknowns, deformation = self.deformation.truncated(self.unknowns, count), self.deformation.with_modes(count)
+        return replace(self, deformation=deformation, unknowns=unknowns, secants=None, known=None)
 
-    def traced(self) -> tuple[Self, Tensor]:
-        """With the shooting corrected by a finer one, and that one's displacement on the quadrature cells."""
-        shooting = self.shooting.with_stable_steps(self.unknowns)
-        cells = shooting.quadrature(shooting.grid.shape)
-        displacement = shooting.characteristics(self.unknowns).displacement(cells)
-        defect = displacement - resample(shooting.geodesic(self.unknowns).end, cells)
-        return replace(self, shooting=replace(shooting, defect=defect), known=None), displacement
+    def traced(self) -> Self:
+        """With any numerical scheme corrected by a finer one."""
+        deformation = self.deformation.traced(self.unknowns)
+        return self if deformation is self.deformation else replace(self, deformation=deformation, known=None)
 
-    def gaps(self, displacement: Tensor) -> tuple[float, float]:
-        """From the solver's map to that of `displacement`: in voxels squared along the edges, and in nats."""
-        grid, shot, slopes = self.shooting.grid, self.state.warp, self.state.slopes[0]
-        assert isinstance(shot, Shot)
-        reader = periodic_reader(grid, displacement.shape[1:], self.images.level.axes, displacement)
-        gaps = separable.apply(reader, displacement).add_(self.shooting.affine.positions).sub_(shot.landed)
+    def gaps(self, other: Self) -> tuple[float, float]:
+        """From this map to the `other`'s: in voxels squared along the edges, and in nats."""
+        slopes, gaps = self.state.slopes[0], other.state.warp.points[0] - self.state.warp.points[0]
         edges = slopes.square().sum(0)
-        voxels = (grid.to_index(gaps).square_().sum(0) * edges).sum() / edges.sum().clamp_min(1e-30)
+        voxels = (self.deformation.grid.to_index(gaps).square_().sum(0) * edges).sum() / edges.sum().clamp_min(1e-30)
         return float(voxels), float(gaps.mul_(slopes).sum(0).square_().sum()) / 2
 
     def _at(self, state: State) -> Self:

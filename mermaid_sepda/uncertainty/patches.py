@@ -1,4 +1,4 @@
-"""Local means of image-sized fields, on a coarse lattice of overlapping Gaussian patches."""
+"""Local means of fields at a level's points, on a coarse lattice of overlapping Gaussian patches."""
 
 import math
 
@@ -7,34 +7,40 @@ from torch import Tensor
 
 from ..geometry import separable
 from ..geometry.band import Band
-from ..geometry.grid import Grid
+from ..geometry.grid import Axes
 from ..geometry.kernel import GaussianKernel
+from ..geometry.pyramid import Level
 
-WIDTH = 0.04  # units
-LEAST_WIDTH = 2.0  # voxels
+WIDTH = 0.04
+"""In units: about the distance over which the errors of real registrations stay alike."""
+LEAST_WIDTH = 2.0
+"""In points. A patch then holds 50 of them in 2D, which gives a variance to a fifth."""
+PER_WIDTH = 1.0
+"""Patches to a standard deviation, between which a spline is exact to 1%."""
 
 
 class Patches:
-    """`count` is the number of voxels that a patch's mean is worth."""
+    """`count` is the number of points that a patch's mean is worth."""
 
-    def __init__(self, grid: Grid, like: Tensor) -> None:
-        widths = [max(LEAST_WIDTH, WIDTH / h) for h in grid.step]
-        nodes = [max(4, math.ceil(1.5 * n / width)) for n, width in zip(grid.shape, widths, strict=True)]
-        self._band = Band(grid, nodes, GaussianKernel(), like)
-        axes = zip(grid.shape, self._band.axes, grid.step, widths, strict=True)
-        self._blurs = separable.tensors([separable.gaussian_blur(n, x / h, width) for n, x, h, width in axes], like)
+    def __init__(self, level: Level, like: Tensor, width: float = WIDTH) -> None:
+        widths = [max(LEAST_WIDTH * h, width) for h in level.step]
+        nodes = [max(4, math.ceil(PER_WIDTH * p / w)) for p, w in zip(level.grid.period, widths, strict=True)]
+        self.level, self.band = level, Band(level.grid, nodes, GaussianKernel(), like)
+        parts = zip(level.axes, self.band.axes, level.step, widths, strict=True)
+        blurs = [separable.gaussian_blur(len(x), (at - x[0]) / h, w / h) for x, at, h, w in parts]
+        self._blurs = separable.tensors(blurs, like)
         self.count = math.prod(float(1 / blur[len(blur) // 2].square().sum()) for blur in self._blurs)
 
     def mean(self, fields: Tensor) -> Tensor:
-        """From the voxels to the patches."""
+        """From the points to the patches."""
         return separable.apply(self._blurs, fields)
 
-    def spread(self, fields: Tensor) -> Tensor:
-        """From the patches to the voxels."""
-        return self._band.interpolate(fields)
+    def spread(self, fields: Tensor, axes: Axes | None = None) -> Tensor:
+        """From the patches to the points, or to other positions."""
+        return self.band.read(fields, self.level.axes if axes is None else axes)
 
     def ratio(self, top: Tensor, bottom: Tensor, whole: Tensor, pooling: float) -> Tensor:
         """Of two local means, drawn towards `whole` where the lower one is less than `pooling` of its typical size."""
         top, bottom = self.mean(top), self.mean(bottom)
-        pooled = pooling * bottom.square().sum() / bottom.sum()
+        pooled = pooling * bottom.square().sum() / bottom.sum().clamp_min(1e-30) + 1e-30
         return torch.div(top + pooled * whole, bottom + pooled)

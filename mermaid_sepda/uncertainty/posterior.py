@@ -1,34 +1,43 @@
 """The Laplace posterior of a registration: how far its map can be trusted, voxel by voxel."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from numbers import Integral
+from typing import Any
 
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import chdtri
 from torch import Tensor
 
 from ..errors import ConvergenceError, InputError
-from ..geometry import separable
 from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.jacobian import determinant
-from ..geometry.reading import as_labels, as_points, nearest, read_at
-from ..parallel import in_order, torch_has_the_cores
+from ..geometry.reading import as_labels, as_points, inside, nearest, read_at, voted
+from ..parallel import torch_has_the_cores
+from ..registration.dispersion import WHITE_AREA
 from ..registration.register import Registration
+from ..registration.stage import Stage
 from ..solvers.eigensolver import eigenpairs
 from .agreement import shared_slopes
+from .appearance import weighed
 from .hessian import Hessian
-from .unfolding import Unfolding
-from .unresolved import unresolved_fields, unresolved_variance
+from .map_error import MapError
+from .model_error import LENGTH, model_variance
+from .patches import Patches
+from .smooth_noise import SmoothNoise
+from .unresolved import unresolved_variance
+from .volumes import label_volumes
 from .woodbury import Woodbury
 
 FAR_FROM_MODE = 1.5  # posterior standard deviations
 MAX_LABELS = 1024
 MAX_NUMBERS = 2**32  # in one returned array
-DRAWN_VOXELS = 2**20  # at a time
+MOST_UNKNOWNS = {True: 2400, False: 900}
+"""By whether the residual is noise. If not, the model's own error outweighs the modes that are left out."""
+FEWEST_MODES = 150
+"""So many take no time worth saving."""
 
 
 @dataclass(frozen=True)
@@ -43,46 +52,92 @@ class Ellipses:
 
 
 class Posterior:
-    """A Gaussian over maps, centred on `map`. `covariance` is `[..., d, d]` in physical units, on the target's grid."""
+    """A Gaussian over maps, centred on `map` `[d, *grid]` in units. All else is in physical units on the target's grid.
 
-    def __init__(self, match: Registration, woodbury: Woodbury, resolved: Tensor, centre: Tensor | None) -> None:
-        self.match, self.grid, self.woodbury = match, match.grid, woodbury
-        mode = torch.as_tensor(match.map)
-        self._map = mode if centre is None else centre
-        self._offset = None if centre is None else centre - mode
-        unresolved = unresolved_variance(match.stage, woodbury.hessian.slopes, resolved)
-        self._unresolved_sd = unresolved.sqrt()
+    Attributes:
+        covariance: `[*grid, d, d]`, of the source position that each voxel is sent to.
+        sd: `[*grid]`, the root of its mean diagonal entry.
+        model_sd: The part of `sd` that is the model's own error.
+        unresolved_sd: The part of `sd` that is finer than the modes of the Laplace covariance.
+        eigenvalues: `[rank]`, of the prior-preconditioned Hessian, largest first.
+        shared_edges: The share of the source's information that the target's edges bear out.
+        prior_scale: The factor of the prior's variance that the half-decided directions show.
+    """
+
+    def __init__(self, match: Registration, error: MapError, resolved: Tensor, shared_edges: float) -> None:
+        self.match, self.grid, self.woodbury, self._error = match, match.grid, error.woodbury, error
+        self._map, (unresolved, model) = error.centre, (sd for _, sd in error.fields)
         total = _positive(resolved)
-        total.diagonal(dim1=-2, dim2=-1).add_(unresolved[..., None])
-        if self._offset is not None:
-            offset = self._offset.movedim(0, -1)
+        total.diagonal(dim1=-2, dim2=-1).add_((unresolved.square() + model.square())[..., None])
+        if error.offset is not None:
+            offset = error.offset.movedim(0, -1)
             total.addcmul_(offset[..., None], offset[..., None, :])
         total *= self.grid.scale**2
-        self.map = self._out(self._map)
-        self.covariance = self._out(total)
+        self.map, self.covariance = self._out(self._map), self._out(total)
         self.sd = self._out(total.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt())
-        self.unresolved_sd = self._out(self._unresolved_sd * self.grid.scale)
-        self.eigenvalues = self._out(woodbury.values)
+        self.unresolved_sd, self.model_sd = (self._out(sd * self.grid.scale) for sd in (unresolved, model))
+        self.eigenvalues = self._out(error.woodbury.values)
+        self.shared_edges, self.prior_scale = shared_edges, error.woodbury.prior_scale
 
     def __repr__(self) -> str:
         return f"Posterior(shape={self.grid.shape}, rank={len(self.eigenvalues)})"
 
     def sample(self, count: int, seed: int | None = None) -> Array:
-        """Maps `[count, d, ...]` in units. A draw that would fold is smoothed until it does not."""
+        """`count` maps `[count, d, *grid]` in units, from `seed`. Any that would fold is smoothed there."""
         maps = self._map.new_empty(_count(count, self._map.numel()), *self._map.shape)
-        for place, drawn in zip(maps, self._draws(count, seed), strict=True):
+        for place, drawn in zip(maps, self._error.draws(count, seeded(seed)), strict=True):
             place.copy_(drawn)
         return self._out(maps)
 
     def label_probabilities(self, labels: Array, count: int = 200, seed: int | None = None) -> tuple[Array, Array]:
-        """The values in a label image of the source, and for each its probability at each voxel of the target."""
-        values, index = as_labels(labels, self.grid.shape, self._map.device).unique(return_inverse=True)
-        if len(values) > MAX_LABELS or len(values) * index.numel() > MAX_NUMBERS:
+        """How likely each label is at each voxel of the target.
+
+        Args:
+            labels: `[*grid]`, a label image of the source.
+            count: The number of maps to draw.
+            seed: Of the draws.
+
+        Returns:
+            The values `[k]` in `labels`, and their probabilities `[k, *grid]`. Outside the source the label is 0.
+        """
+        values, index = self._labels(labels).unique(return_inverse=True)
+        if len(values) * index.numel() > MAX_NUMBERS:
             raise InputError(f"labels has {len(values)} different values, too many for a label image of this size.")
         votes = self._map.new_zeros(len(values), *self.grid.shape)
-        for drawn in self._draws(_count(count, 1), seed):
-            votes.scatter_add_(0, nearest(index, self.grid.to_index(drawn))[None], torch.ones_like(drawn[:1]))
-        return same_kind(values, labels), same_kind(votes / count, labels)
+        for drawn in self._error.draws(_count(count, 1), seeded(seed), unfolded=False):
+            points = self.grid.to_index(drawn)
+            votes.scatter_add_(0, nearest(index, points)[None], inside(self.grid.shape, points)[None].to(votes))
+        votes /= count
+        if (share := (torch.as_tensor(self.model_sd) / torch.as_tensor(self.sd)).square()).any():
+            match, target = self.match, self.match.pair.target
+            if match.similarity in ("robust", "ssd"):
+                example = (
+                    torch.as_tensor(match.source) * match.gain
+                    + match.offset
+                    - (t := torch.as_tensor(match.target)).mean()
+                ) / t.std()
+                votes = weighed(votes, index, example, (t - t.mean()) / t.std(), share)
+            else:
+                votes = weighed(votes, votes.argmax(0), target, target, share)
+        votes[values == 0] += (1 - votes.sum(0)).relu_()
+        return same_kind(values, labels), same_kind(votes, labels)
+
+    def volumes(self, labels: Array, level: float = 0.95) -> dict[str, NDArray[Any]]:
+        """The volume, or in 2D the area, that each label of the source takes up in the target.
+
+        Args:
+            labels: `[*grid]`, a label image of the source. 0 is the background.
+            level: The chance that an interval holds the true volume.
+
+        Returns:
+            Columns `[k]` in physical units, for `pandas.DataFrame`: "label", "source_volume", "volume", its "sd", and
+            the interval from "low" to "high".
+        """
+        if not 0 < level < 1:
+            raise InputError(f"level must lie between 0 and 1, not {level}.")
+        source = self._labels(labels)
+        source = source.to(torch.uint8) if source.dtype == torch.bool else source
+        return label_volumes(self._error, source, voted(source, self.grid.to_index(self._map)), level)
 
     def ellipses(self, points: ArrayLike | Tensor, level: float = 0.95, placement_sd: float = 0.0) -> Ellipses:
         """At target points `[n, d]` in voxel indices. `placement_sd` adds the physical error of placing landmarks."""
@@ -97,24 +152,11 @@ class Posterior:
         centres, lengths, directions, matrices = (self._out(part) for part in parts)
         return Ellipses(centres, lengths, directions, matrices, level)
 
-    def _draws(self, count: int, seed: int | None) -> Iterator[Tensor]:
-        generator, hessian, like = seeded(seed), self.woodbury.hessian, self._map
-        shape = self.grid.dim, *self.match.stage.shooting.band.nodes
-        sizes, unfold = [hessian.size, math.prod(shape), 1], Unfolding(like, self.grid)
-
-        def draw(normals: Tensor) -> Tensor:
-            white, fine, share = normals.to(like).split(sizes, 1)
-            changes = separable.apply(hessian.to_points, torch.cat(list(hessian.fields(self.woodbury.root(white)))))
-            changes.addcmul_(
-                unresolved_fields(self.match.stage.shooting.band, fine.view(-1, *shape)), self._unresolved_sd
-            )
-            if self._offset is not None:
-                changes.addcmul_(share.view(-1, *[1] * like.dim()), self._offset)
-            return unfold(changes)
-
-        batches = torch.arange(count).split(max(1, DRAWN_VOXELS // like[0].numel()))
-        tasks = ((torch.stack([torch.randn(sum(sizes), generator=generator) for _ in batch]),) for batch in batches)
-        return chain.from_iterable(in_order(draw, tasks, len(batches), like))
+    def _labels(self, labels: Array) -> Tensor:
+        image = as_labels(labels, self.grid.shape, self._map.device)
+        if (count := len(image.unique())) > MAX_LABELS:
+            raise InputError(f"labels has {count} different values, too many for a label image.")
+        return image
 
     def _out(self, tensor: Tensor) -> Array:
         return same_kind(tensor, self.match.map)
@@ -140,25 +182,52 @@ def posterior(
         raise ConvergenceError(f"The registration has not converged, so it has no posterior. {match.message}")
     if not 0 < tolerance < math.inf:
         raise InputError(f"tolerance must be a positive number, not {tolerance!r}.")
-    like, report = match.stage.unknowns, progress or (lambda _: None)
-    centre = None if around is None else as_tensor(around, "around", like, match.map.shape).detach()
-    hessian = Hessian(match.stage, None if "noise" in match.given else shared_slopes(match.stage.state))
-    generator, used = seeded(seed), 0
+    stage, mode, report = match.stage, torch.as_tensor(match.map), progress or (lambda _: None)
+    centre = mode if around is None else as_tensor(around, "around", mode, mode.shape).detach()
+    patches, own = Patches(stage.images.level, mode), stage.state.slopes[0]
+    slopes = own if "noise" in match.given else shared_slopes(stage.state, patches)
+    model = torch.zeros_like(patches.mean(own[0])) if "noise" in match.given else model_variance(stage.state, patches)
+    used = _resolved_modes(stage)
+    woodbury = _low_rank(Hessian(stage, slopes, used), tolerance, generator := seeded(seed), report)
+    if "prior" not in match.given:
+        woodbury = woodbury.calibrated()
+    elif woodbury.distance_to_mode(stage.deformation.truncated(stage.state.gradient, used)) > FAR_FROM_MODE:
+        raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
+    coarse, band = (
+        woodbury.covariance(generator, lambda share: report(0.7 + 0.3 * share)).to(mode),
+        woodbury.hessian.band,
+    )
+    unresolved = unresolved_variance(stage, used, slopes, band.read(coarse, stage.images.level.axes), patches)
+    widths = min(band.step), LENGTH
+    fields = [
+        (SmoothNoise(match.grid, width, mode), patches.spread(variance.sqrt(), match.grid.axes).abs_())
+        for width, variance in zip(widths, (unresolved, model), strict=True)
+    ]
+    error = MapError(match.grid, centre, woodbury, fields, None if around is None else centre - mode)
+    shared = float(slopes.square().sum() / own.square().sum().clamp_min(1e-30))
+    return Posterior(match, error, band.interpolate(coarse), shared)
+
+
+def _resolved_modes(stage: Stage) -> int:
+    """All that matter, up to a bound that is lower where the model's own error will outweigh the rest."""
+    most = MOST_UNKNOWNS[stage.likelihood.noise[1] < WHITE_AREA] // stage.deformation.grid.dim
+    return min(most, stage.deformation.count, max(stage.information.needed(stage.variances), FEWEST_MODES))
+
+
+def _low_rank(
+    hessian: Hessian, tolerance: float, generator: torch.Generator, report: Callable[[float], None]
+) -> Woodbury:
+    used = 0
 
     def product(rows: Tensor) -> Tensor:
         nonlocal used
         used += len(rows)
-        report(0.7 * min(1, 3 * used / hessian.size))
+        report(0.7 * min(1, 1.5 * used / hessian.size))
         return hessian @ rows
 
-    values, vectors = (x.to(like) for x in eigenpairs(product, match.stage.sd, tolerance, generator))
-    woodbury = Woodbury(hessian, values, vectors)
-    if "prior" not in match.given:
-        woodbury = woodbury.calibrated()
-    elif woodbury.distance_to_mode() > FAR_FROM_MODE:
-        raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
-    coarse = woodbury.covariance(generator, lambda share: report(0.7 + 0.3 * share))
-    return Posterior(match, woodbury, separable.apply(hessian.to_points, coarse.to(like)), centre)
+    sd = hessian.stage.sd
+    values, vectors = (x.to(sd) for x in eigenpairs(product, sd, tolerance, generator))
+    return Woodbury(hessian, values, vectors)
 
 
 def _positive(resolved: Tensor) -> Tensor:

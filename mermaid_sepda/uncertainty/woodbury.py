@@ -51,9 +51,9 @@ class Woodbury:
         expected = values * (1 + choices * values) / (1 + values).square()
         return replace(self, prior_scale=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
-    def distance_to_mode(self) -> float:
+    def distance_to_mode(self, gradient: Float[Tensor, "1 size"]) -> float:
         """How far a Newton step would move the fit, in posterior standard deviations for each degree of freedom."""
-        step = replace(self, prior_scale=1.0).root(self.hessian.stage.state.gradient * self.hessian.stage.sd)
+        step = replace(self, prior_scale=1.0).root(gradient * self.hessian.stage.sd)
         return float((step.square().sum() / (1 + (self.values / (1 + self.values)).sum())).sqrt())
 
     def root(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
@@ -86,7 +86,7 @@ class Woodbury:
         Each unknown enters one row, with a random sign. They are dealt back and forth from the longest wave down, so
         that only faint ones share a row with strong ones.
         """
-        of_affine, of_modes = self.hessian.stage.shooting.split(torch.arange(self.hessian.size)[None])
+        of_affine, of_modes = self.hessian.stage.deformation.split(torch.arange(self.hessian.size)[None])
         turns = torch.cat([of_affine[0], of_modes[0].T.flatten()]).argsort()
         lap, seat = turns // count, turns % count
         owners = torch.where(lap % 2 == 0, seat, count - 1 - seat)
