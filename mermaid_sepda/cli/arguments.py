@@ -29,8 +29,24 @@ Align = Annotated[
 Suffix = Annotated[
     str | None, Option(metavar="TEXT", help="Take only scans whose file name or DICOM series ends in this, as T1w.")
 ]
-Source = Annotated[Path, Argument(help="The moving image.")]
-Target = Annotated[Path, Argument(help="The fixed image, on whose grid the results lie.")]
+Source = Annotated[Path | None, Argument(help="The moving image.")]
+Target = Annotated[Path | None, Argument(help="The fixed image, on whose grid the results lie.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="Labels of the source or template, to deform with it.")]
 Landmarks = Annotated[Path | None, Option(metavar="FILE", help="Target points: a table, .fcsv or .mrk.json.")]
+Pairs = Annotated[Path | None, Option(metavar="TABLE", help="Many pairs: columns source, target, and any other files.")]
+SourceMask = Annotated[
+    Path | None, Option(metavar="FILE", help="An image that is 0 where the source is to be ignored.")
+]
+TargetLabels = Annotated[
+    Path | None, Option(metavar="FILE", help="Labels of the target, for Dice and surface distance.")
+]
+Initial = Annotated[Path | None, Option(metavar="FILE", help="A linear transform of ITK or ANTs to start from.")]
+Similarity = Annotated[
+    Literal["auto", "ssd", "robust", "lncc", "mi", "multimodal"] | None,
+    Option(help="The likelihood.  [default: auto, chosen from the images]"),
+]
+Transform = Annotated[
+    Literal["auto", "rigid", "affine", "stationary", "geodesic"] | None,
+    Option(help="What is fitted.  [default: auto, an affine part and a deformation]"),
+]
 Affine = Annotated[bool | None, Option(help="Fit an affine part too.  [default: affine]")]

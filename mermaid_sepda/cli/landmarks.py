@@ -1,4 +1,4 @@
-"""The points of `--landmarks`: a table, or one of 3D Slicer's markups files."""
+"""The points of `--landmarks` and `--points`: a table, or one of 3D Slicer's markups files."""
 
 import csv
 import re
@@ -20,6 +20,7 @@ from ..report.record import read_json
 VOXEL_COLUMNS = ("slice", "row", "col")
 TARGET_PREFIXES, SOURCE_PREFIXES = ("target", "fixed", "r", ""), ("source", "moving", "t")
 SLICER_FRAMES = {"RAS": FROM_RAS, "0": FROM_RAS, "LPS": np.ones(3), "1": np.ones(3)}
+MARKUPS = (".fcsv", ".json")
 FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
 
 
@@ -32,22 +33,32 @@ class Landmarks:
 
 
 def read_landmarks(path: Path, target: Geometry, source: Geometry) -> Landmarks:
-    if path.suffix.lower() in (".fcsv", ".json"):
-        names, world = (_fiducials if path.suffix.lower() == ".fcsv" else _markups)(path)
-        if not names:
-            raise InputError(f"{path} holds no points.")
-        return Landmarks(names, _inside(target.to_index(world), target, [f"{path}: point {n}" for n in names]), None)
-    expected = f"the columns {', '.join(VOXEL_COLUMNS[::-1][: len(target.shape)])}, or x, y and z"
-    table = read_table(path, lambda names: bool(_columns(names, TARGET_PREFIXES, target)), expected)
+    if path.suffix.lower() in MARKUPS:
+        return Landmarks(*read_points(path, target), None)
+    table, names = _table(path, TARGET_PREFIXES, target)
     given, known = _columns(table.header, TARGET_PREFIXES, target), _columns(table.header, SOURCE_PREFIXES, source)
+    found = _points(table, given, target), _points(table, known, source) if known else None
+    return Landmarks(names, *found, (_are_voxels(given), _are_voxels(known)))
+
+
+def read_points(path: Path, geometry: Geometry) -> tuple[list[str], Floats]:
+    """The names and voxels `[n, d]` of points on one image. A table's columns have no prefix."""
+    if path.suffix.lower() not in MARKUPS:
+        table, names = _table(path, [""], geometry)
+        return names, _points(table, _columns(table.header, [""], geometry), geometry)
+    names, world = (_fiducials if path.suffix.lower() == ".fcsv" else _markups)(path)
+    if not names:
+        raise InputError(f"{path} holds no points.")
+    return names, _inside(geometry.to_index(world), geometry, [f"{path}: point {name}" for name in names])
+
+
+def _table(path: Path, prefixes: Sequence[str], geometry: Geometry) -> tuple[Table, list[str]]:
+    """With the points' names."""
+    expected = f"the columns {', '.join(VOXEL_COLUMNS[::-1][: len(geometry.shape)])}, or x, y and z"
+    table = read_table(path, lambda names: bool(_columns(names, prefixes, geometry)), expected)
     column = next((name for name in ("name", "label") if name in table.header), None)
     texts = table.texts(column, optional=True).values() if column else [""] * len(table.rows)
-    return Landmarks(
-        [text or str(number) for number, text in enumerate(texts, 1)],
-        _points(table, given, target),
-        _points(table, known, source) if known else None,
-        (_are_voxels(given), _are_voxels(known)),
-    )
+    return table, [text or str(number) for number, text in enumerate(texts, 1)]
 
 
 def _columns(header: Sequence[str], prefixes: Sequence[str], geometry: Geometry) -> list[str]:

@@ -105,48 +105,83 @@ def simulate(
 @app.command()
 def register(
     context: Context,
-    source: a.Source,
-    target: a.Target,
     out: a.Out,
+    source: a.Source = None,
+    target: a.Target = None,
+    pairs: a.Pairs = None,
     mask: a.Mask = None,
+    source_mask: a.SourceMask = None,
     labels: a.Labels = None,
+    target_labels: a.TargetLabels = None,
     landmarks: a.Landmarks = None,
+    similarity: a.Similarity = None,
+    transform: a.Transform = None,
     affine: a.Affine = None,
+    initial: a.Initial = None,
     align: a.Align = "auto",
     settings: a.Settings = None,
     seed: a.Seed = None,
     device: a.Device = "cpu",
+    scheduler: a.Scheduler = None,
     format: a.Format = "nii.gz",
     overwrite: a.Overwrite = False,
     resume: a.Resume = False,
 ) -> None:
-    """Register two images."""
+    """Register two images, or a table of pairs."""
     _run("register", locals())
 
 
 @app.command()
 def uncertainty(
     context: Context,
-    source: a.Source,
-    target: a.Target,
     out: a.Out,
+    source: a.Source = None,
+    target: a.Target = None,
+    pairs: a.Pairs = None,
     mask: a.Mask = None,
+    source_mask: a.SourceMask = None,
     labels: a.Labels = None,
+    target_labels: a.TargetLabels = None,
     landmarks: a.Landmarks = None,
     placement_sd: Annotated[float, Option(min=0, metavar="MM", help="The error of placing the landmarks.")] = 0.0,
+    similarity: a.Similarity = None,
+    transform: a.Transform = None,
     affine: a.Affine = None,
+    initial: a.Initial = None,
     align: a.Align = "auto",
     settings: a.Settings = None,
     seed: a.Seed = None,
     device: a.Device = "cpu",
+    scheduler: a.Scheduler = None,
     format: a.Format = "nii.gz",
     overwrite: a.Overwrite = False,
     resume: a.Resume = False,
 ) -> None:
     """Register two images, with error bars."""
-    if placement_sd and not landmarks:
+    if placement_sd and not (landmarks or pairs):
         raise InputError("--placement-sd is the error of placing landmarks, so it needs --landmarks.")
     _run("register", locals())
+
+
+@app.command()
+def apply(
+    context: Context,
+    through: Annotated[
+        list[str], Option(metavar="DIR", help="A registration's folder, or inverse:DIR. Repeat it for a chain.")
+    ],
+    out: a.Out,
+    images: Annotated[list[Path] | None, Argument(help="Images in the space where the chain starts.")] = None,
+    labels: Annotated[list[Path] | None, Option(metavar="FILE", help="A label image there. May be repeated.")] = None,
+    points: Annotated[Path | None, Option(metavar="FILE", help="Points there: a table, .fcsv or .mrk.json.")] = None,
+    inverse: Annotated[bool, Option("--inverse", help="Go the whole way backwards, from target to source.")] = False,
+    format: a.Format = "nii.gz",
+    overwrite: a.Overwrite = False,
+    resume: a.Resume = False,
+) -> None:
+    """Carry images, labels and points from source to target through saved registrations."""
+    if not (images or labels or points):
+        raise InputError("There is nothing to carry: give images, --labels or --points.")
+    _run("apply", locals())
 
 
 @app.command()
@@ -199,7 +234,7 @@ def _run(module: str, options: dict[str, Any]) -> None:
 
     context, out, overwrite, resume = (options.pop(name) for name in ("context", "out", "overwrite", "resume"))
     hook.prefer_toolbox()
-    check_device(options["device"])
+    check_device(options.get("device", "cpu"))
     recorded = json.loads(json.dumps({k: v for k, v in options.items() if k != "scheduler"}, default=os.fspath))
     suffix = f".{options.pop('format', 'nii.gz')}"
     folder = ResultFolder(out, context.info_name, overwrite, suffix, resume, recorded)

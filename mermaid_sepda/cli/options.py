@@ -86,10 +86,10 @@ class SettingsFile:
         with self.blamed(), quiet():
             return smoother_kernel(self.model, grid)
 
-    def registration(self, grid: Grid) -> dict[str, Any]:
-        """Keywords for `register`."""
+    def registration(self, grid: Grid, overrides: dict[str, Any]) -> dict[str, Any]:
+        """Keywords for `register`, with `overrides` in place of the file's."""
         with self.blamed(), quiet():
-            return register_keywords(self.model, grid)
+            return register_keywords(self.model, grid, overrides)
 
     def noise(self, file: Path | None, geometry: Geometry) -> Noise | None:
         """The noise in `file`, which is a result or other settings, or else in these. None if they leave it open."""

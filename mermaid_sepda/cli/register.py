@@ -1,100 +1,52 @@
 """`sepda register`, and `sepda uncertainty`, which goes on to the posterior."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConvergenceError, InputError
-from ..plugin.image_io import Cohort, Scan, read_image
 from ..plugin.image_io.cohort import Align
-from ..registration.register import register
 from ..report.folder import ResultFolder
-from ..report.record import describe
-from ..report.registration import add_labels, add_landmarks, add_match, add_posterior
-from ..uncertainty.posterior import posterior
+from . import many_pairs
 from .console import finish, progress
-from .landmarks import Landmarks, read_landmarks
-from .options import SettingsFile, described, labels_on, mask_on, on_device
-from .remarks import remarks
-from .unused import SMOOTHER
+from .options import SettingsFile
+from .pair_inputs import PairFiles
+from .pair_job import Job
 
-IMAGES = ("warped", "jacobian", "displacement", "inverse_displacement", "momentum")
+IMAGES = ("warped", "jacobian", "displacement", "inverse_displacement", "momentum", "unmatched")
 
 
 def run(
     folder: ResultFolder,
-    source: Path,
-    target: Path,
-    mask: Path | None,
-    labels: Path | None,
-    landmarks: Path | None,
-    affine: bool | None,
+    pairs: Path | None,
     align: Align,
     settings: Path | None,
     seed: int | None,
     device: str,
+    scheduler: str | None,
     placement_sd: float = 0.0,
+    **options: Any,
 ) -> None:
-    chosen = SettingsFile.read(settings)
-    unused = _unused(chosen, affine, seed)
-    results = [name + folder.suffix for name in IMAGES + ("warped_labels",) * bool(labels)]
-    if not folder.begin(
-        [source, target, mask, labels, landmarks, settings], results + ["landmarks.csv"] * bool(landmarks)
-    ):
+    """`options` are the fields of `PairFiles`, and those that replace the settings of the same names."""
+    given = {field.name: options.pop(field.name) for field in fields(PairFiles)}
+    if pairs and (given["source"] or given["target"]):
+        raise InputError("Give either SOURCE and TARGET, or --pairs with a table of them.")
+    if not pairs and not (given["source"] and given["target"]):
+        raise InputError("Give SOURCE and TARGET, or --pairs with a table of them.")
+    if scheduler and not pairs:
+        raise InputError("--scheduler shares out the rows of --pairs. One pair runs on one machine.")
+    job = Job.of(folder.command, SettingsFile.read(settings), options, align, seed, device, placement_sd)
+    if pairs:
+        many_pairs.run(folder, job, pairs, {name: path for name, path in given.items() if path}, scheduler)
         return
-    seed, moving, fixed = chosen.seed(seed), read_image(source), read_image(target)
-    pair, notes = Cohort([source], fixed, align), {scan.name: scan.notes for scan in (moving, fixed)}
-    placement, geometry, grid = pair.placements[0], fixed.geometry, fixed.geometry.grid
-    inside = mask_on(mask, geometry, pair.coverage(), notes)
-    regions = None if labels is None else labels_on(labels, moving, notes)
-    points = None if landmarks is None else _landmarks(landmarks, fixed, moving)
-    options: dict[str, Any] = chosen.registration(grid) | ({} if affine is None else {"affine": affine})
-
-    first, second = (on_device(image, device) for image in (placement.image(moving.data), fixed.data))
-    with progress("Registering") as report:
-        match = register(first, second, grid.spacing, inside, progress=report, **options)
-    post = None
-    if folder.command == "uncertainty" and match.converged:
-        with progress("Posterior") as report:
-            post = posterior(match, seed=seed, progress=report)
-
-    lines, entries = remarks(notes, unused)
-    summary = {"Images": f"{source.name} onto {target.name}, {described(geometry)}", **lines, "Solver": match.message}
-    figures = {"converged": match.converged, "alpha": match.alpha, "noise_sd": match.noise_sd}
-    parts = [add_match(folder, match, moving, placement, inside)]
-    if post is not None:
-        parts.append(add_posterior(folder, post, placement, inside))
-    if regions is not None:
-        add_labels(folder, match, post, regions, placement, seed)
-    if points is not None:
-        parts.append(
-            add_landmarks(folder, match, post, placement, points.names, points.target, points.source, placement_sd)
+    files = PairFiles(**given)
+    results = [name + folder.suffix for name in IMAGES + ("warped_labels",) * bool(files.labels)]
+    tables = {"landmarks.csv": files.landmarks, "volumes.csv": files.labels, "overlap.csv": files.target_labels}
+    if not folder.begin([*given.values(), settings], [*results, "affine.mat", *filter(tables.get, tables)]):
+        return
+    outcome = job.run(folder, *job.read(files), progress)
+    finish(folder, **vars(outcome))
+    if not outcome.record["figures"]["converged"]:
+        raise ConvergenceError(
+            f"The registration has not converged, so it has no error bars. {outcome.summary['Solver']}"
         )
-    for findings, numbers in parts:
-        summary |= findings
-        figures |= numbers
-    inputs = {"source": source, "target": target, "mask": mask, "labels": labels, "landmarks": landmarks}
-    record = describe(folder.command, geometry, None, inputs, settings=chosen.model, seed=seed, figures=figures)
-    finish(folder, record | entries, "Registration" if post is None else "Uncertainty of a registration", summary)
-    if not match.converged:
-        raise ConvergenceError(f"The registration has not converged, so it has no error bars. {match.message}")
-
-
-def _unused(chosen: SettingsFile, affine: bool | None, seed: int | None) -> list[str]:
-    laplace: Any = chosen.all_sections()["laplace"]
-    sobolev = laplace.prior == "sobolev"
-    passed = {"affine" if affine is not None else None, None if sobolev else "operator"}
-    read = [f"laplace.{key}" for key in type(laplace).model_fields if key not in passed]
-    return chosen.unused(
-        *read, "similarity_measure.type", None if sobolev else SMOOTHER, "sampling.seed" if seed is None else None
-    )
-
-
-def _landmarks(path: Path, target: Scan, source: Scan) -> Landmarks:
-    points = read_landmarks(path, target.geometry, source.geometry)
-    for scan, in_voxels in zip((target, source), points.in_voxels, strict=True):
-        if scan.resampled and in_voxels:
-            raise InputError(
-                f"{path} counts voxels of {scan.name}, which was resampled since its slices are uneven or tilted. "
-                "Give the points as x, y and z."
-            )
-    return points

@@ -51,14 +51,16 @@ def _named(header: Sequence[str], filler: str, word: str) -> list[str]:
 def _files(table: Table, columns: list[str]) -> list[Path]:
     if len(set(columns)) > 1:
         raise InputError(f"{table.path} has the columns {' and '.join(columns)}, where one is needed.")
-    found = []
-    for line, name in table.texts(columns[0]).items():
-        name = name.replace("\\", "/")  # from Windows; and macOS writes an accent as a character of its own
-        spellings = [table.path.parent / text for text in (name, normalize("NFC", name), normalize("NFD", name))]
-        if not (existing := [file for file in spellings if file.exists()]):
-            raise InputError(f"{table.path}, line {line}: {spellings[0]} does not exist.")
-        found.append(existing[0])
-    return found
+    return [file_named(table, line, name) for line, name in table.texts(columns[0]).items()]
+
+
+def file_named(table: Table, line: int, name: str) -> Path:
+    """The file that a cell names, relative to its table."""
+    name = name.replace("\\", "/")  # from Windows; and macOS writes an accent as a character of its own
+    spellings = [table.path.parent / text for text in (name, normalize("NFC", name), normalize("NFD", name))]
+    if not (existing := [file for file in spellings if file.exists()]):
+        raise InputError(f"{table.path}, line {line}: {spellings[0]} does not exist.")
+    return existing[0]
 
 
 def _intervals(table: Table) -> tuple[dict[int, float], str]:

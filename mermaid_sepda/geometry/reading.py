@@ -15,12 +15,12 @@ from .grid import Grid
 from .spline import Spline
 
 
-def as_points(points: ArrayLike | Tensor, grid: Grid, like: Tensor) -> Float[Tensor, "n d"]:
-    """Voxel indices, which must lie in the image."""
+def as_points(points: ArrayLike | Tensor, grid: Grid, like: Tensor, anywhere: bool = False) -> Float[Tensor, "n d"]:
+    """Voxel indices, which must lie in the image unless they may lie `anywhere`."""
     index = as_tensor(points, "points", like)
     if index.dim() != 2 or index.shape[1] != grid.dim:
         raise InputError(f"points must be [n, {grid.dim}] voxel indices, not of shape {tuple(index.shape)}.")
-    if ((index < -0.5) | (index > index.new_tensor(grid.shape) - 0.5)).any():
+    if not anywhere and ((index < -0.5) | (index > index.new_tensor(grid.shape) - 0.5)).any():
         raise InputError(f"points must be voxel indices inside the image, whose shape is {grid.shape}.")
     return index
 

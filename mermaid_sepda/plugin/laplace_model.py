@@ -7,6 +7,7 @@ from mermaid.registration_networks import RegistrationMapLoss, RegistrationNet
 from torch import Tensor
 
 from ..dynamics.characteristics import Characteristics
+from ..errors import InputError
 from ..geometry.band import Band, resample
 from ..geometry.grid import Grid
 from ..geometry.spline_periodic import PeriodicSpline
@@ -15,7 +16,7 @@ from ..registration.modes import Modes, Synthesis
 from ..registration.register import Registration, register
 from .laplace_intake import image_pairs, initial_affine, mermaid_kernel
 from .laplace_settings import read_laplace
-from .sections import record_section
+from .sections import ROOT, record_section
 
 
 class LaplaceNet(RegistrationNet):
@@ -25,6 +26,11 @@ class LaplaceNet(RegistrationNet):
         super().__init__(sz, spacing, params)
         self.compute_inverse_map = compute_inverse_map
         self.grid, self.settings = Grid(sz[2:], spacing), read_laplace(params.ext)
+        if self.settings.transform == "stationary":
+            raise InputError(
+                f"Setting {ROOT}.laplace.transform: this model's parameter is a momentum, so it cannot hold a "
+                "stationary flow. Use sepda.register for that."
+            )
         record_section(params, "laplace", self.settings)
         if self.settings.prior == "smoother":
             self.kernel = mermaid_kernel(self.grid, params)
@@ -41,7 +47,9 @@ class LaplaceNet(RegistrationNet):
     @torch.no_grad()
     def solve(self, sources: Tensor, targets: Tensor, initial_maps: Tensor | None) -> None:
         """Registers each pair, from the current parameters if they have been set, and keeps the results."""
-        options: dict[str, Any] = self.settings.model_dump(exclude={"prior", "operator"}) | {"kernel": self.kernel}
+        options: dict[str, Any] = self.settings.model_dump(exclude={"prior", "operator"})
+        shoots = self.settings.transform in ("auto", "geodesic")
+        options["kernel"] = self.kernel if shoots else None
         scale, self.matches = self.grid.scale, []
         for i, (source, target) in enumerate(image_pairs(sources, targets, self.nrOfImages)):
             start = (
@@ -50,7 +58,10 @@ class LaplaceNet(RegistrationNet):
                 else initial_affine(initial_maps[i], self.grid)
             )
             moved = not torch.equal(start, torch.eye(self.dim + 1).to(start))
-            options |= {"momentum": self.m[i] / scale if self.m[i].any() else None, "start": start if moved else None}
+            options |= {
+                "momentum": self.m[i] / scale if shoots and self.m[i].any() else None,
+                "start": start if moved else None,
+            }
             match = register(source, target, self.grid.spacing, **options)
             self.m[i] = torch.as_tensor(match.momentum) * scale
             self.affine[i] = _rescaled(torch.as_tensor(match.affine), scale)

@@ -25,10 +25,16 @@ class LaplaceSettings(Section):
     )
     alpha: float | None = Field(None, gt=0, description="the weight of the deformation's energy")
     noise_sd: float | None = Field(None, gt=0, description="the standard deviation of white noise in the target")
+    similarity: Literal["auto", "ssd", "robust", "lncc", "mi", "multimodal"] = Field(
+        "auto", description="the likelihood; auto chooses it from the images"
+    )
+    transform: Literal["auto", "rigid", "affine", "stationary", "geodesic"] = Field(
+        "auto", description="auto is a geodesic in mermaid; the commands take a stationary flow unless a kernel is set"
+    )
     affine: bool = Field(True, description="fit an affine part too")
     solver: Literal["lbfgs", "gauss_newton"] = Field("lbfgs", description="the descent method")
     iterations: int = Field(1000, ge=1, le=100_000, description="the most steps of the solver, over all stages")
-    tolerance: float = Field(0.001, gt=0, description="the gain in nats for each decided unknown at which it stops")
+    tolerance: float = Field(0.004, gt=0, description="the gain in nats for each degree of freedom at which it stops")
 
     def kernel(self, model: Mapping[str, Any], grid: Grid) -> Kernel:
         """The kernel for images of this grid; `model` is the JSON value of `model.registration_model`."""
@@ -53,14 +59,16 @@ def read_laplace(model: Mapping[str, Any]) -> LaplaceSettings:
     measure = (model.get("similarity_measure") or {}).get("type") or "ssd"
     if measure not in MEASURES:
         raise InputError(
-            f'Setting {ROOT}.similarity_measure.type: the posterior rests on squared differences, not "{measure}". '
-            f"The valid choices are {', '.join(MEASURES)}."
+            f'Setting {ROOT}.similarity_measure.type: "{measure}" is not one of {", ".join(MEASURES)}, which set the '
+            "energy that mermaid reports. Choose the likelihood of the fit with laplace.similarity."
         )
     settings: LaplaceSettings = read_sections(model, {"laplace": LaplaceSettings})["laplace"]
     return settings
 
 
-def register_keywords(model: Mapping[str, Any], grid: Grid) -> dict[str, Any]:
+def register_keywords(model: Mapping[str, Any], grid: Grid, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `register` that the JSON value of `model.registration_model` stands for."""
-    settings = read_laplace(model)
-    return settings.model_dump(exclude={"prior", "operator"}) | {"kernel": settings.kernel(model, grid)}
+    settings = read_laplace(model).model_copy(update=overrides)
+    smoother = settings.transform in ("auto", "geodesic") and (model.get("forward_model") or {}).get("smoother")
+    kernel = settings.kernel(model, grid) if smoother or settings.prior == "sobolev" else None
+    return settings.model_dump(exclude={"prior", "operator"}) | {"kernel": kernel}

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.grid import Grid
 from ..geometry.inversion import preimages
 from ..geometry.kernel import GaussianKernel
+from ..geometry.overlap import label_overlap
 from ..geometry.reading import as_labels, as_points, read_at, resampled, voted
 from ..parallel import torch_has_the_cores
 from .affine import moved
@@ -55,11 +57,7 @@ class Registration:
     @cached_property
     def inverse_map(self) -> Array:
         """`[d, *grid]` in units, from source positions to target positions."""
-        grid, undo = self.grid, torch.linalg.inv(torch.as_tensor(self.affine))
-        positions = grid.identity(undo)
-        displacement = grid.to_index(moved(undo, torch.as_tensor(self.map), grid.dim) - positions)
-        found = preimages(displacement, grid.to_index(moved(undo, positions, grid.dim)))
-        return same_kind(grid.from_index(found), self.map)
+        return same_kind(self._preimages(self.grid.identity(torch.as_tensor(self.map))), self.map)
 
     @cached_property
     @torch_has_the_cores()
@@ -95,7 +93,29 @@ class Registration:
             return same_kind(voted(as_labels(image, self.grid.shape, points.device), points), image)
         return same_kind(resampled(as_tensor(image, "image", points, self.grid.shape), points, fill), image)
 
+    def overlap(self, labels: Array, target_labels: Array) -> dict[str, NDArray[Any]]:
+        """How well the source's `labels` `[*grid]`, once warped, agree with the target's. 0 is the background.
+
+        Returns:
+            Columns `[k]` for `pandas.DataFrame`: "label", "dice", and between the surfaces in physical units
+            "mean_distance" and "hausdorff_95". The distances are NaN for a label that one image lacks.
+        """
+        warped = torch.as_tensor(self.warp(as_labels(labels, self.grid.shape, torch.device("cpu")), labels=True))
+        true = as_labels(target_labels, self.grid.shape, torch.device("cpu"))
+        return label_overlap(warped.cpu().numpy(), true.numpy(), self.grid.spacing)
+
     def transform(self, points: ArrayLike | Tensor) -> Array:
         """Where target points `[n, d]` lie in the source, both in voxel indices."""
         index = self.grid.to_index(torch.as_tensor(self.map))
         return same_kind(read_at(index, as_points(points, self.grid, index)), points)
+
+    def inverse_transform(self, points: ArrayLike | Tensor) -> Array:
+        """Where source points `[n, d]` lie in the target, both in voxel indices. They may lie outside either image."""
+        index = as_points(points, self.grid, torch.as_tensor(self.map), anywhere=True)
+        field = self.grid.from_index(index.mT.reshape(self.grid.dim, -1, *[1] * (self.grid.dim - 1)))
+        return same_kind(self.grid.to_index(self._preimages(field)).flatten(1).mT, points)
+
+    def _preimages(self, positions: Tensor) -> Tensor:
+        grid, undo = self.grid, torch.linalg.inv(torch.as_tensor(self.affine))
+        displacement = grid.to_index(moved(undo, torch.as_tensor(self.map), grid.dim) - grid.identity(undo))
+        return grid.from_index(preimages(displacement, grid.to_index(moved(undo, positions, grid.dim))))

@@ -112,18 +112,18 @@ def plain(value: Any) -> Any:
 
 
 def describe(
-    command: str, geometry: Geometry, noise: Noise | None, inputs: Mapping[str, Path | None], **entries: Any
+    command: str, geometry: Geometry | None, noise: Noise | None, inputs: Mapping[str, Path | None], **entries: Any
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
         "command": command,
         "versions": {FORMAT: __version__, **{name: version(name) for name in ("torch", "numpy")}},
-        "unit": geometry.unit,
+        **({} if geometry is None else {"unit": geometry.unit}),
         "inputs": {name: str(path) for name, path in inputs.items() if path is not None},
         **entries,
-        "geometry": StoredGeometry.of(geometry).model_dump(),
-        **({} if noise is None else {"noise": _described(noise, geometry)}),
+        **({} if geometry is None else {"geometry": StoredGeometry.of(geometry).model_dump()}),
+        **({} if noise is None or geometry is None else {"noise": _described(noise, geometry)}),
     }
 
 

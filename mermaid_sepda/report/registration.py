@@ -1,6 +1,7 @@
 """A registration and its posterior as images, tables and figures. The source's own file is what gets warped."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,28 +10,25 @@ from numpy.typing import NDArray
 from scipy.special import chdtri
 
 from ..geometry.foreground import foreground
-from ..geometry.reading import nearest
-from ..geometry.spline import Spline
-from ..plugin.image_io import Placement, Scan, write_covariance, write_image, write_map, write_vectors
+from ..geometry.reading import resampled
+from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
+from ..plugin.image_io.transforms import write_affine
+from ..registration.affine import moved
 from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
 from .figures import PLANES, chart, plain_ticks, plot_convergence, plot_maps, viewing
 from .folder import ResultFolder
+from .overlays import alike, plot_grid, plot_overlay
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum
 
 Findings: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # in words, and as numbers for the record
 
 
-def _source_voxels(match: Registration, placement: Placement) -> torch.Tensor:
+def source_voxels(match: Registration, placement: Placement) -> torch.Tensor:
     """Where each target voxel lies in the source's file, `[d, *grid]`."""
     index = placement(np.moveaxis(plain(match.map), 0, -1) / match.grid.step)
     return torch.from_numpy(np.ascontiguousarray(np.moveaxis(index, -1, 0), np.float32))
-
-
-def _within(voxels: torch.Tensor, shape: tuple[int, ...]) -> NDArray[np.bool_]:
-    """Whether `voxels` `[d, *grid]` lie in an image of `shape`. Beyond it there is nothing to carry over."""
-    return np.asarray(np.all([abs(x + 0.5 - n / 2) <= n / 2 for x, n in zip(voxels.numpy(), shape, strict=True)], 0))
 
 
 def _to_source(placement: Placement) -> NDArray[Any]:
@@ -40,40 +38,70 @@ def _to_source(placement: Placement) -> NDArray[Any]:
 
 def _inverse_on_source(match: Registration, placement: Placement) -> NDArray[Any]:
     """The inverse map on the grid of the source's file, in that grid's units."""
-    inverse, own = torch.as_tensor(match.inverse_map).cpu(), placement.own
-    shifts = match.grid.to_index(inverse - match.grid.identity(inverse)).numpy()
-    moved = np.stack([placement.inverse.image(shift) for shift in shifts], -1) @ placement.matrix.T
-    return np.moveaxis((np.moveaxis(np.indices(own.shape), 0, -1) + moved) * own.grid.step, -1, 0)
+    own = placement.own
+    voxels = placement.inverse(np.indices(own.shape, np.float32).reshape(len(own.shape), -1).T)
+    found = placement(plain(match.inverse_transform(voxels))) * own.grid.step
+    return found.T.reshape(-1, *own.shape)
+
+
+def _affine_part(match: Registration, placement: Placement) -> Placement:
+    """How the source's file lies on the target under the affine part alone."""
+    step = np.array(match.grid.step)
+    rows = plain(match.affine)[:-1] / step[:, None]
+    return replace(placement, matrix=placement.matrix @ (rows[:, :-1] * step), offset=placement(rows[:, -1]))
 
 
 def add_match(
     folder: ResultFolder, match: Registration, source: Scan, placement: Placement, mask: NDArray[np.bool_] | None
 ) -> Findings:
-    geometry, target, voxels = placement.common, plain(match.target), _source_voxels(match, placement)
+    geometry, target, unmatched = placement.common, plain(match.target), plain(match.unmatched)
     jacobian = plain(match.jacobian) * np.linalg.det(placement.linear)
-    warped = Spline(torch.from_numpy(source.data))(voxels[None])[0].numpy() * _within(voxels, source.data.shape)
-    write_image(folder.image("warped"), warped, geometry)
-    write_image(folder.image("jacobian"), jacobian, geometry)
+    warped = resampled(torch.from_numpy(source.data), source_voxels(match, placement)).numpy()
+    for name, image in (("warped", warped), ("jacobian", jacobian), ("unmatched", unmatched)):
+        write_image(folder.image(name), image, geometry)
     write_map(folder.field("displacement", geometry), plain(match.map), placement)
     write_map(
         folder.field("inverse_displacement", source.geometry), _inverse_on_source(match, placement), placement.inverse
     )
     write_vectors(folder.field("momentum", geometry), plain(match.momentum), geometry)
+    write_affine(folder.file("affine.mat"), _affine_part(match, placement))
+    _add_figures(folder, match, warped, geometry)
 
-    moving = {"source": plain(match.source), "warped source": plain(match.warped)}
-    shown = {name: match.gain * image + match.offset for name, image in moving.items()} | {"target": target}
-    caption = "The source before and after registration, in the target's intensities, and the target."
-    folder.add_figure("match.png", plot_maps(shown, geometry, "intensity", colours="gray"), caption)
-    if match.history:
-        caption = "Convergence: what the map leaves of the target's variance, from coarse to fine resolution."
-        folder.add_figure("convergence.png", plot_convergence(match.history, "iteration"), caption)
     counted = np.ones(target.shape, bool) if mask is None else mask
-    before, after = (float(np.corrcoef(image[counted], target[counted])[0, 1]) for image in moving.values())
+    before, after = (float(np.corrcoef(x[counted], target[counted])[0, 1]) for x in (plain(match.source), warped))
+    share = float(unmatched[foreground(target, mask)].mean())
     findings = {
+        "Model": f"{match.kind} transform, {match.similarity} likelihood",
+        "Checks": f"likeness {match.likeness:.2f}, round trip {match.round_trip:.2g} {geometry.unit}",
+        "Unmatched": f"{share:.0%} of the target's anatomy",
         "Correlation": f"{before:.3f} before, {after:.3f} after",
         "Jacobian": f"{jacobian.min():.3g} to {jacobian.max():.3g}",
     }
-    return findings, {"correlation": after, "least_jacobian": float(jacobian.min())}
+    figures = {name: getattr(match, name) for name in ("kind", "similarity", "likeness", "round_trip")}
+    return findings, figures | {"unmatched": share, "correlation": after, "least_jacobian": float(jacobian.min())}
+
+
+def _add_figures(folder: ResultFolder, match: Registration, warped: NDArray[Any], geometry: Geometry) -> None:
+    target = plain(match.target)
+    source, warped = alike(np.stack([plain(match.source), warped]), target)
+    figure = plot_maps(
+        {"source": source, "warped source": warped, "target": target}, geometry, "intensity", colours="gray"
+    )
+    folder.add_figure(
+        "match.png", figure, "The source before and after registration, in the target's range, and the target."
+    )
+    caption = "Where the match is right, edges run on from square to square, and the lines follow the source's edges."
+    folder.add_figure("overlay.png", plot_overlay(warped, target, geometry), caption)
+    if match.kind not in ("rigid", "affine"):
+        deformation = moved(torch.linalg.inv(torch.as_tensor(match.affine)), torch.as_tensor(match.map), target.ndim)
+        caption = "A square grid, deformed along with the source. The affine part is left out."
+        folder.add_figure("grid.png", plot_grid(plain(deformation), warped, geometry), caption)
+    if (unmatched := plain(match.unmatched)).max() > 0.5:
+        figure = plot_maps({"Unmatched": unmatched}, geometry, "from 0 to 1", target, colours="Oranges")
+        folder.add_figure("unmatched.png", figure, "What has no counterpart in the source, or lies beyond its data.")
+    if match.history:
+        caption = "Convergence: what the map leaves of the target's variance, from coarse to fine resolution."
+        folder.add_figure("convergence.png", plot_convergence(match.history, "iteration"), caption)
 
 
 def add_posterior(
@@ -100,23 +128,9 @@ def add_posterior(
     folder.add_figure("spectrum.png", figure, caption)
     median, largest = float(np.median(sd[region])), float(sd[region].max())
     findings = {"Displacement SD": f"median {median:.3g}, largest {largest:.3g} {geometry.unit}, over the anatomy"}
-    return findings, {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}
-
-
-def add_labels(
-    folder: ResultFolder,
-    match: Registration,
-    post: Posterior | None,
-    labels: NDArray[np.signedinteger[Any]],
-    placement: Placement,
-    seed: int,
-) -> None:
-    geometry, voxels = placement.common, _source_voxels(match, placement)
-    warped = nearest(torch.from_numpy(labels), voxels).numpy() * _within(voxels, labels.shape)
-    write_image(folder.image("warped_labels"), warped, geometry, labels=True)
-    if post is not None:
-        for value, chance in zip(*post.label_probabilities(placement.labels(labels), seed=seed), strict=True):
-            write_image(folder.image(f"label_probabilities/label_{int(value)}"), plain(chance), geometry)
+    figures = {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}
+    figures |= {f"median_{x}": float(np.median(plain(getattr(post, x))[region])) for x in ("model_sd", "unresolved_sd")}
+    return findings, figures | {"shared_edges": post.shared_edges, "prior_scale": post.prior_scale}
 
 
 def add_landmarks(

@@ -1,0 +1,48 @@
+"""Lays the source of a pair on the target's grid, so that what the target shows of it is not cut off."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..geometry.grid import Grid
+from ..plugin.image_io import Cohort, Placement, Scan
+from ..plugin.image_io.cohort import Align
+from ..registration.pair import COARSEST, Pair, anatomy
+from ..registration.search import LOCAL, find_start, moments_under
+
+WHOLE = 0.98
+"""Of the source's anatomy. If the target's grid holds this much of it, no other place can show more."""
+
+
+def placed(source: Scan, target: Scan, align: Align, movable: bool) -> Placement:
+    """As `Cohort` places it. If that cuts its anatomy off and it is `movable`, "auto" shifts it by whole voxels to
+    where a coarse rigid fit, from there or from the centres, finds the target."""
+    if not (movable and align == "auto" and source.geometry.placed and target.geometry.placed):
+        return Cohort([source.name], target, align).placements[0]
+    centred = Placement.between(source.geometry, target.geometry, source.name, "centre")
+    try:
+        first = Cohort([source.name], target, align).placements[0]
+    except InputError:  # The headers lie far apart. Any other fault is raised again.
+        first = Cohort([source.name], target, "centre").placements[0]
+    if first.identical or first.inverse.covered()[anatomy(torch.from_numpy(source.data))].mean() > WHOLE:
+        return first
+    return max((_shifted(start, source, target) for start in (first, centred)), key=lambda found: found[1])[0]
+
+
+def _shifted(start: Placement, source: Scan, target: Scan) -> tuple[Placement, float]:
+    """Moved as the fit moves the target's centre, and the fit's local mutual information."""
+    grid: Grid = target.geometry.grid
+    moving, fixed = (torch.from_numpy(x) for x in (start.image(source.data), target.data))
+    known = torch.from_numpy(start.covered(source.measured))
+    if not moving[known].std() > 0:
+        return start, 0.0
+    pair = Pair(
+        grid, (moving - moving[known].mean()) / moving[known].std(), (fixed - fixed.mean()) / fixed.std(), known.float()
+    )
+    matrix = find_start(pair, "rigid", LOCAL)
+    centre = np.append(np.array(grid.extent) / 2, 1)
+    shift = ((matrix[0].numpy() @ centre - centre)[:-1] / grid.step).round()
+    information = moments_under(pair.view(2 * COARSEST[grid.dim]), matrix).information
+    return replace(start, offset=start(shift)), float(information)
