@@ -106,5 +106,8 @@ def sections():
 
 
 def rater_scatter():
-    """Along an axis, in pixels at half size: the root mean square gap between two raters' landmarks on one section."""
-    return float(np.sqrt(np.mean([np.square(_marks(x) - _marks(f"{x}_second_rater")) for x in ("HE", "proSPC")])))
+    """The standard deviation along an axis of the gap between two raters on proSPC, in pixels at half size.
+
+    It comes from the median gap, which a few gross slips leave alone. On HE the raters differ three times as much.
+    """
+    return float(np.median(np.linalg.norm(_marks("proSPC") - _marks("proSPC_second_rater"), axis=1)) / np.log(4) ** 0.5)

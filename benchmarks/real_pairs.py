@@ -3,8 +3,8 @@
     python -m benchmarks.real_pairs [hard] [hearts] [hippocampi] [histology] [brains] [--peers] [--count N] [--tuning]
 
 The defaults were chosen on the even-numbered hearts, the common-grid hippocampi and the stains CD31 and Ki67, which
-`--tuning` runs. Otherwise the odd-numbered hearts and the unseen hippocampi are used. `--peers` needs SEPDA_ANTS_PYTHON,
-an interpreter with ANTsPy, ITKElastix and FireANTs. Times are of the processor, so run it with one thread.
+`--tuning` runs. Otherwise the odd-numbered hearts and the unseen hippocampi are used. `--peers` needs an interpreter
+with ANTsPy, ITKElastix and FireANTs in SEPDA_ANTS_PYTHON. Times are of the processor, so run it with one thread.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from benchmarks.baseline import particle_sampler
 from mermaid_sepda.geometry.grid import Grid
 
 FLAT, SOLID = (48, 40), (20, 18, 16)
+DEFORMATIONS = ("stationary", "geodesic")
 
 
 @dataclass(frozen=True)
@@ -68,24 +69,24 @@ def known(shape=FLAT, spacing=None, seed=0, noise=0.02):
     return Known(grid, source, target, truth, radius < 0.7)
 
 
-def matched(shape=FLAT, spacing=None, seed=0, dtype=np.float32):
-    return _matched(shape, spacing, seed, dtype)
+def matched(shape=FLAT, spacing=None, seed=0, dtype=np.float32, **options):
+    return _matched(shape, spacing, seed, dtype, **options)
 
 
 @cache
-def _matched(shape, spacing, seed, dtype):
+def _matched(shape, spacing, seed, dtype, **options):
     case = known(shape, spacing, seed)
-    return sepda.register(case.source.astype(dtype), case.target.astype(dtype), spacing)
+    return sepda.register(case.source.astype(dtype), case.target.astype(dtype), spacing, **options)
 
 
-def whitened_stage():
+def whitened_stage(transform):
     """A fit in float64, under the likelihood of the unregistered images, whose residual has long waves."""
-    stage = matched(dtype=np.float64).stage
+    stage = matched(dtype=np.float64, similarity="ssd", transform=transform).stage
     likelihood = stage.likelihood.fitted(stage.images.compare(stage.deformation.affine.positions[None]), 1.0)
     assert likelihood.whitening is not None
     return replace(stage, likelihood=likelihood)
 
 
 @cache
-def believed(shape=FLAT, spacing=None, seed=0, dtype=np.float32):
-    return sepda.posterior(matched(shape, spacing, seed, dtype))
+def believed(shape=FLAT, spacing=None, seed=0, dtype=np.float32, **options):
+    return sepda.posterior(matched(shape, spacing, seed, dtype, **options))

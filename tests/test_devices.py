@@ -81,11 +81,11 @@ def test_the_time_loop_never_waits_for_the_host():
     assert torch.equal(again, expected)
 
 
-def test_registration_on_growing_samples(monkeypatch):
-    monkeypatch.setattr(continuation, "POINTS_PER_UNKNOWN", 0.5)
+def test_registration_of_a_sample_by_a_geodesic(monkeypatch):
+    monkeypatch.setattr(continuation, "MOST_POINTS", 700)
     image, noise, momentum = scene((48, 44))
     target = simulate(image, noise, momentum / 2, seed=0).images[0]
-    agree(*on_both(lambda d: register(image.to(d), target.to(d), tolerance=0.1).warped), 0.02)
+    agree(*on_both(lambda d: register(image.to(d), target.to(d), transform="geodesic", tolerance=0.1).warped), 0.02)
 
 
 def test_the_stand_in_refuses_what_a_gpu_would():

@@ -24,8 +24,9 @@ def found(pair, index=0):
 def test_the_model_gives_what_register_and_posterior_give(options):
     case, pair = known(), run(compute_inverse_map=True, **options)
     post = sepda.posterior(pair, spacing=1)
-    assert rms(voxels(found(pair) - believed().map, case.grid)[:, case.inside]) < 0.01
-    np.testing.assert_allclose(post.sd.numpy()[case.inside], believed().sd[case.inside], rtol=0.1)
+    direct = believed(transform="geodesic")
+    assert rms(voxels(found(pair) - direct.map, case.grid)[:, case.inside]) < 0.01
+    np.testing.assert_allclose(post.sd.numpy()[case.inside], direct.sd[case.inside], rtol=0.1)
     np.testing.assert_array_equal(pair.get_inverse_map()[0], post.match.inverse_map)
     assert np.std(pair.get_warped_image()[0, 0].numpy() - case.target) < 0.035
 

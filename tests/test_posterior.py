@@ -13,7 +13,7 @@ from mermaid_sepda.solvers.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty import woodbury
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import Unfolding
-from tests.registration_cases import FLAT, SOLID, believed, known, matched, read, voxels, whitened_stage
+from tests.registration_cases import DEFORMATIONS, FLAT, SOLID, believed, known, matched, read, voxels, whitened_stage
 
 
 def normals(*shape):
@@ -26,9 +26,9 @@ def distances(post, truth, inside):
     return np.einsum("ni,nij,nj->n", errors, np.linalg.inv(post.covariance[inside]), errors)
 
 
-@pytest.fixture(scope="module")
-def hessian():
-    return Hessian(whitened_stage())
+@pytest.fixture(scope="module", params=DEFORMATIONS)
+def hessian(request):
+    return Hessian(whitened_stage(request.param))
 
 
 def test_adjoint_identity_and_symmetry(hessian):
@@ -170,12 +170,13 @@ def test_ellipses_match_the_covariance():
 
 
 def test_label_probabilities_count_the_samples():
-    post, labels = believed(), np.where(known().source > 0.7, 7, 2)
+    post, labels = believed(), np.where(known().source > 0.7, 7, 0)
     values, chances = post.label_probabilities(labels, count=40, seed=1)
     points = voxels(post.sample(40, seed=1), post.grid).round().astype(int).swapaxes(0, 1)
-    expected = (labels[tuple(np.clip(x, 0, n - 1) for x, n in zip(points, FLAT, strict=True))] == 7).mean(0)
-    assert values.tolist() == [2, 7]
-    np.testing.assert_allclose(chances, [1 - expected, expected], atol=1e-6)
+    drawn = np.pad(labels, 1)[tuple(np.clip(x + 1, 0, n + 1) for x, n in zip(points, FLAT, strict=True))]
+    expected = np.array([(drawn == value).mean(0) for value in (0, 7)])
+    assert values.tolist() == [0, 7]
+    np.testing.assert_allclose(chances, expected, atol=1e-6)
     assert ((expected > 0) & (expected < 1)).any()
 
 

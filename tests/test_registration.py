@@ -7,8 +7,20 @@ from PIL import Image
 from scipy import ndimage
 
 import mermaid_sepda as sepda
+from mermaid_sepda.registration import continuation
 from mermaid_sepda.registration.barrier import Guard
-from tests.registration_cases import FLAT, SOLID, known, matched, read, rms, traced, voxels, whitened_stage
+from tests.registration_cases import (
+    DEFORMATIONS,
+    FLAT,
+    SOLID,
+    known,
+    matched,
+    read,
+    rms,
+    traced,
+    voxels,
+    whitened_stage,
+)
 
 
 def without_affine(match):
@@ -19,14 +31,17 @@ def without_affine(match):
 
 
 @pytest.mark.parametrize(("shape", "spacing"), [(FLAT, None), ((24, 56), (2.5, 1.0)), (SOLID, None)])
-def test_recovers_a_known_map(shape, spacing):
-    case, match = known(shape, spacing), matched(shape, spacing)
+@pytest.mark.parametrize("options", [{}, {"transform": "geodesic"}])
+def test_recovers_a_known_map(shape, spacing, options):
+    case, match = known(shape, spacing), matched(shape, spacing, **options)
     assert match.converged
     assert case.error(match.map) < (0.15 if len(shape) == 2 else 0.25) * case.error(case.grid.identity(torch.empty(0)))
     assert match.noise_sd == pytest.approx(0.02, rel=0.15)
     assert match.correlation_area < 1.2
     assert match.jacobian.min() > 0.2
-    np.testing.assert_allclose(match.warped, read(case.source, voxels(match.map, case.grid)), atol=1e-3)
+    points = voxels(match.map, case.grid)
+    within = ndimage.map_coordinates(np.ones(shape), points, order=0, mode="grid-constant")
+    np.testing.assert_allclose(match.warped, read(case.source, points) * within, atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [FLAT, SOLID])
@@ -39,10 +54,17 @@ def test_inverse_undoes_the_map(shape):
 
 @pytest.mark.parametrize("shape", [FLAT, SOLID])
 def test_momentum_gives_the_map_in_simulate_and_in_the_independent_sampler(shape):
-    case, match = known(shape), matched(shape)
+    case, match = known(shape), matched(shape, transform="geodesic")
     silent = sepda.GaussianNoise([[0.5] * len(shape)], 0.2, 0.0)
     for shot in (sepda.simulate(case.source, silent, match.momentum).maps[0], traced(match.momentum, case.grid)):
         assert rms(voxels(shot - without_affine(match), case.grid)[:, case.inside]) < 0.03
+
+
+def test_a_stationary_flow_has_the_momentum_of_the_nearest_geodesic():
+    case, match = known(), matched()
+    moves = voxels(without_affine(match), case.grid) - np.indices(FLAT)
+    gaps = voxels(traced(match.momentum, case.grid) - without_affine(match), case.grid)
+    assert rms(gaps[:, case.inside]) < 0.1 * rms(moves[:, case.inside])
 
 
 @pytest.mark.parametrize("gain", [1.0, 1e6, -1e-9])
@@ -76,11 +98,11 @@ def test_nothing_off_the_mask_counts():
     assert case.error(other.map) < 0.15
 
 
-def test_a_large_image_is_fitted_on_a_sample_and_finished_on_all_voxels():
+def test_a_large_image_is_fitted_on_a_sample(monkeypatch):
+    monkeypatch.setattr(continuation, "MOST_POINTS", 18_000)
     case = known((240, 224), noise=0.1)
     match = sepda.register(case.source, case.target)
-    assert match.stage.images.thinned(16 * match.stage.deformation.size).count < case.source.size / 2
-    assert match.stage.images.count == case.source.size
+    assert match.stage.images.count < case.source.size / 2
     assert match.noise_sd == pytest.approx(0.1, rel=0.05)
     assert case.error(match.map) < 0.1
 
@@ -136,11 +158,12 @@ def test_a_shape_that_cannot_be_matched_does_not_fold():
     disc, ring = np.hypot(x, y) < 14, (abs(np.hypot(x, y) - 12) < 4) & ((x < 0) | (abs(y) > 4))
     match = sepda.register(disc, ring, affine=False)
     assert match.jacobian.min() > 0.2
-    assert np.square(match.warped - ring).mean() < 0.66 * (disc != ring).mean()
+    assert np.square(match.warped - ring).mean() < 0.6 * (disc != ring).mean()
 
 
-def test_gradient_matches_finite_differences():
-    stage = whitened_stage()
+@pytest.mark.parametrize("transform", DEFORMATIONS)
+def test_gradient_matches_finite_differences(transform):
+    stage = whitened_stage(transform)
     guarded = replace(stage.deformation, guard=Guard(stage.deformation.guard.stiffness, 0.95))
     problem, point = replace(stage.state.problem, transform=guarded), 0.8 * stage.unknowns
     assert problem(point).warp.barrier.determinant.min() < 0.95
@@ -161,7 +184,8 @@ def test_points_images_and_labels_follow_the_map():
     np.testing.assert_allclose(match.transform([[20, 17]])[0], case.truth[:, 20, 17], atol=0.15)
     np.testing.assert_allclose(match.warp(case.source), match.warped, atol=1e-6)
     labels = (case.source > 0.6) * np.uint32(2**31 + 1)
-    expected = ndimage.map_coordinates(labels, voxels(match.map, case.grid), order=0, mode="nearest")
+    share = ndimage.map_coordinates(np.float32(labels > 0), voxels(match.map, case.grid), order=1, mode="nearest")
+    expected = (share > 0.5) * labels.max()
     np.testing.assert_array_equal(match.warp(labels, labels=True), expected)
     with pytest.raises(sepda.InputError, match="inside the image"):
         match.transform([[20, 170]])
@@ -190,13 +214,15 @@ def test_bad_input_is_named(change, message):
         sepda.register(**{"source": known().source, "target": known().target} | change)
 
 
-def test_brain_pair(data):
+@pytest.mark.parametrize("transform", DEFORMATIONS)
+def test_brain_pair(data, transform):
     case = np.load(data / "brain_pair/case.npz")
-    match = sepda.register(case["template"], case["target"])
+    match = sepda.register(case["template"], case["target"], transform=transform)
     warped = read(case["template"], voxels(match.map, match.grid))
     assert np.square(warped - case["target"]).sum() / 127**2 / 0.1**2 <= 0.65
     assert match.jacobian.min() > 0.2
-    assert rms(voxels(traced(match.momentum, match.grid) - without_affine(match), match.grid)[:, warped > 0.1]) < 0.1
+    gaps = voxels(traced(match.momentum, match.grid) - without_affine(match), match.grid)
+    assert transform == "stationary" or rms(gaps[:, warped > 0.1]) < 0.1
 
 
 @pytest.mark.parametrize("spacing", [None, (25 / 128, 20 / 128)])

@@ -17,7 +17,7 @@ from .windows import weighted_quantile
 
 DISTINCT = 1.9
 """Times the score of the best wrong turn. Unrelated images reach 1.5, and neighbouring tissue sections 2.3 and more."""
-ROUND_TRIP = 0.08
+ROUND_TRIP = 0.05
 """In units: twice the largest among pairs of different people's hippocampi."""
 MOST_STRETCH = 3.0
 """Of the affine part along any direction. Only a fit that has lost its way shrinks or enlarges so much."""
@@ -27,7 +27,7 @@ ROUGH = 0.03
 
 @dataclass(frozen=True)
 class Checks:
-    """`likeness` runs from 0 to 1. `round_trip` is in units."""
+    """`likeness` runs from 0 to 1. `round_trip` is in units, and across the edges: along them any slide is as good."""
 
     likeness: float
     corresponds: bool
@@ -62,8 +62,10 @@ def check(pair: Pair, stage: Stage) -> Checks:
     backward = begin(swapped, undone, modes, stage.likelihood, Matern.bending(modes))
     backward = descend(swapped, backward, [first], Run(tolerance=ROUGH))
     moments = coarse.moments(points := stage.points(coarse))
-    gaps = (returned(points[0], backward) - coarse.positions).norm(dim=0)
-    median = weighted_quantile(moments.windows.mean(gaps[None]), moments.structure, 0.5)
+    edges = swapped.view(first).images.source.value_and_gradient(coarse.positions[None])[1][0]
+    across = ((returned(points[0], backward) - coarse.positions) * edges).sum(0)
+    squares, strength = moments.windows.sum(torch.stack([across.square(), edges.square().sum(0)]))
+    median = weighted_quantile((squares / strength.clamp_min(1e-12)).sqrt()[None], moments.structure, 0.5)
 
     stretches = torch.linalg.svdvals((affine.start if affine.motion == "none" else stage.matrix[None])[0, :-1, :-1])
     stretch = 1.0 if affine.motion == "none" else float(stretches.log().abs().max().exp())

@@ -86,7 +86,8 @@ class Pair:
         if level.shape not in self._views:
             mask, source, known = self.source_mask, self.source, None
             if mask is not None:
-                source, known = _filled(source, mask), level.spline(mask[None])
+                coverage = level.reduce(mask[None])
+                source, known = _filled(source, mask), level.sampled(coverage / coverage.max().clamp_min(1e-3))
             counted = None if self.target_mask is None else self.target_mask[None]
             self._views[level.shape] = View(Images.at(level, source[None], self.target[None], counted), known)
         return self._views[level.shape]

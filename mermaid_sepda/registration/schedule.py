@@ -52,7 +52,7 @@ class Trial:
 
 
 def solve_pair(pair: Pair, model: Model, run: Run) -> tuple[Solution, Checks]:
-    if model.momentum is not None:
+    if model.momentum is not None or (model.start is None and _identical(pair)):
         stage = descend(pair, _resumed(pair, model), [math.inf], run)
         return finish(stage, run), check(pair, stage)
     best = _coarse(pair, model, *_start(pair, model), run)
@@ -68,6 +68,11 @@ def solve_pair(pair: Pair, model: Model, run: Run) -> tuple[Solution, Checks]:
     if not checks.corresponds and model.start is None and run.steps_left > 0:
         raise ConvergenceError(checks.failure)
     return finish(descend(pair, stage, resolutions(pair)[COARSE_LEVELS:], run), run), checks
+
+
+def _identical(pair: Pair) -> bool:
+    """Up to a gain and an offset. Such images need no coarse levels, whose blur would only lead them astray."""
+    return any(torch.allclose(pair.source, sign * pair.target, atol=1e-4) for sign in (1, -1))
 
 
 def _other_contrast(pair: Pair) -> bool:
@@ -108,7 +113,9 @@ def _coarse(pair: Pair, model: Model, matrix: Tensor, skipped: int, run: Run) ->
 
 def _resumed(pair: Pair, model: Model) -> Stage:
     stage = _still(pair, model, _given(pair, model)).with_modes(len(model.modes))
-    assert isinstance(stage.deformation, Shooting) and model.momentum is not None
+    if model.momentum is None:
+        return stage
+    assert isinstance(stage.deformation, Shooting)
     of_modes = stage.deformation.synthesis.coefficients(model.momentum).view(1, -1)
     return replace(stage, unknowns=torch.cat([stage.deformation.split(stage.unknowns)[0], of_modes], 1))
 

@@ -101,7 +101,7 @@ class Periodogram:
         count = np.bincount(bins, weight)
         place, noise = (np.bincount(bins, weight * x) / count for x in (places, np.log(noise)))
         dim = len(estimate.coefficients)
-        return cls(place, float(dim) * count, float(dim) * np.bincount(bins, power), np.exp(noise))
+        return cls(place, np.asarray(dim * count), np.asarray(dim * np.bincount(bins, power)), np.exp(noise))
 
     def cost(self, variances: Floats) -> Floats:
         """Whittle's negative log likelihood of each row of `variances`, in nats."""

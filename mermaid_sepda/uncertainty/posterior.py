@@ -187,7 +187,7 @@ def posterior(
     patches, own = Patches(stage.images.level, mode), stage.state.slopes[0]
     slopes = own if "noise" in match.given else shared_slopes(stage.state, patches)
     model = torch.zeros_like(patches.mean(own[0])) if "noise" in match.given else model_variance(stage.state, patches)
-    used = _resolved_modes(stage)
+    used = _resolved_modes(stage, bool(match.given))
     woodbury = _low_rank(Hessian(stage, slopes, used), tolerance, generator := seeded(seed), report)
     if "prior" not in match.given:
         woodbury = woodbury.calibrated()
@@ -208,10 +208,12 @@ def posterior(
     return Posterior(match, error, band.interpolate(coarse), shared)
 
 
-def _resolved_modes(stage: Stage) -> int:
-    """All that matter, up to a bound that is lower where the model's own error will outweigh the rest."""
+def _resolved_modes(stage: Stage, every: bool) -> int:
+    """All that matter, or `every` one, up to a bound that is lower where the model's own error will outweigh them."""
     most = MOST_UNKNOWNS[stage.likelihood.noise[1] < WHITE_AREA] // stage.deformation.grid.dim
-    return min(most, stage.deformation.count, max(stage.information.needed(stage.variances), FEWEST_MODES))
+    return min(
+        most, stage.deformation.count, most if every else max(stage.information.needed(stage.variances), FEWEST_MODES)
+    )
 
 
 def _low_rank(

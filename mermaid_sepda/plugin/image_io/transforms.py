@@ -33,8 +33,8 @@ def read_affine(path: Path, source: Geometry, target: Geometry) -> Placement:
     corners[:, :dim] = [transform.TransformPoint(point[:dim].tolist()) for point in corners]
     index = source.to_index(corners)
     placement = Placement(source, target, (index[1:] - index[0]).T, index[0])
-    if not (np.isfinite(index).all() and abs(np.linalg.det(placement.linear)) > 1e-6):
-        raise InputError(f"{path} holds a transform that cannot be inverted.")
+    if not (np.isfinite(index).all() and np.linalg.det(placement.linear) > 1e-6):
+        raise InputError(f"{path} holds a transform that mirrors or flattens the image.")
     if not placement.overlap():
         raise InputError(f"{path} sends the target outside the source. It must take target points to source points.")
     return placement
