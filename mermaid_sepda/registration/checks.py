@@ -69,7 +69,9 @@ def check(pair: Pair, stage: Stage) -> Checks:
 
     stretches = torch.linalg.svdvals((affine.start if affine.motion == "none" else stage.matrix[None])[0, :-1, :-1])
     stretch = 1.0 if affine.motion == "none" else float(stretches.log().abs().max().exp())
-    return Checks(likeness, likeness > ALIKE or _stands_out(pair, matrix), float(median), stretch)
+    return Checks(
+        likeness, likeness > ALIKE or (stretch < MOST_STRETCH and _stands_out(pair, matrix)), float(median), stretch
+    )
 
 
 def returned(points: Float[Tensor, "d *points"], backward: Stage) -> Float[Tensor, "d *points"]:

@@ -14,10 +14,11 @@ from .checks import Checks, check
 from .continuation import Solution, begin, descend, finish, resolutions
 from .deformation import Waves
 from .likelihood import Likelihood
+from .local_correlation import ONE_SIGN
 from .moments import Moments
 from .mutual_information import mutual_information
 from .pair import Pair
-from .search import ALIKE, LOCAL, affine_likeness, find_start, fit_affine, refine_start
+from .search import ALIKE, LOCAL, affine_likeness, find_start, fit_affine, moments_under, refine_start
 from .shooting import Shooting
 from .similarities import Automatic, Multimodal
 from .spectrum import Spectrum
@@ -55,8 +56,9 @@ def solve_pair(pair: Pair, model: Model, run: Run) -> tuple[Solution, Checks]:
     if model.momentum is not None or (model.start is None and _identical(pair)):
         stage = descend(pair, _resumed(pair, model), [math.inf], run)
         return finish(stage, run), check(pair, stage)
-    best = _coarse(pair, model, *_start(pair, model), run)
-    if isinstance(model.likelihood, Automatic) and _other_contrast(pair):
+    matrix, skipped = _start(pair, model)
+    best = _coarse(pair, model, matrix, skipped, run)
+    if isinstance(model.likelihood, Automatic) and _other_contrast(pair, matrix):
         other = replace(model, likelihood=Multimodal())
         best = _better(_coarse(pair, other, *_start(pair, other), run), best, 4)
     if (blank := Blank.of(pair)) is not None:
@@ -75,8 +77,13 @@ def _identical(pair: Pair) -> bool:
     return any(torch.allclose(pair.source, sign * pair.target, atol=1e-4) for sign in (1, -1))
 
 
-def _other_contrast(pair: Pair) -> bool:
-    """Whether no gain and offset make the two histograms alike."""
+def _other_contrast(pair: Pair, matrix: Tensor) -> bool:
+    """Whether edges differ in sign under the affine `matrix`, or no gain and offset make the two histograms alike.
+
+    The first needs a good start. The second misses a contrast that only swaps the intensities of two tissues.
+    """
+    if abs(moments_under(pair.view(4 * resolutions(pair)[0]), matrix).polarity) < ONE_SIGN:
+        return True
     source, target = (np.quantile(x, np.linspace(0.02, 0.98, 33)) for x in pair.tissue)
     return bool(np.ptp(source) * np.ptp(target) > 0 and 2 * (1 - np.corrcoef(source, target)[0, 1]) > UNLIKE**2)
 
