@@ -34,8 +34,10 @@ if TYPE_CHECKING:
     from .plugin.examples import example_settings as example_settings
     from .plugin.laplace_intake import posterior as posterior
     from .registration.likelihood import Likelihood as Likelihood
+    from .registration.likelihood import Misfit as Misfit
     from .registration.register import Registration as Registration
     from .registration.register import register as register
+    from .registration.spectrum import Spectrum as Spectrum
     from .report.model_figures import plot_modes as plot_modes
     from .report.model_figures import plot_variability as plot_variability
     from .report.record import load_noise as load_noise
@@ -60,6 +62,8 @@ _HOMES = {
     "plot_modes": "report.model_figures",
     "plot_variability": "report.model_figures",
     "Likelihood": "registration.likelihood",
+    "Misfit": "registration.likelihood",
+    "Spectrum": "registration.spectrum",
     "GaussianKernel": "geometry.kernel",
     "SobolevKernel": "geometry.kernel",
     "BSplineNoise": "noise.families",

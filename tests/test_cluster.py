@@ -55,6 +55,17 @@ def test_the_commands_give_the_same_results_on_a_cluster(home, client, tmp_path)
     assert there == pytest.approx(here, rel=1e-4)
 
 
+def test_a_table_of_pairs_gives_the_same_results_on_a_cluster(home, client, tmp_path):
+    lines = [f"template.nii.gz,drawn/images/sample_000{i}.nii.gz" for i in range(2)]
+    (home / "pairs.csv").write_text("\n".join(["source,target", *lines]))
+    before = sum(executed(client).values())
+    for name, where in (("here", []), ("there", ["--scheduler", client.scheduler.address])):
+        sepda_command("register", "--pairs", home / "pairs.csv", *where, "--out", tmp_path / name)
+    assert sum(executed(client).values()) >= before + 2
+    there, here = (sepda.load_result(tmp_path / name / "pairs/0002_template").map() for name in ("there", "here"))
+    np.testing.assert_allclose(there, here, atol=1e-3)
+
+
 class Killing:
     """A client whose task number `at` kills the worker that first takes it up."""
 

@@ -36,6 +36,20 @@ def test_example_settings_run(name):
     assert known().error(found(run(sepda.example_settings(name)))) < 0.15
 
 
+@pytest.mark.parametrize("similarity", ["auto", "mi"])
+def test_another_contrast_is_matched_by_the_likelihood_named(similarity):
+    case, params = known(), settings("epdiff_laplace", laplace={"similarity": similarity})
+    folded = np.minimum(case.target, 1.2 - case.target) * 2
+    pair = register(case.source[None], folded[None], np.array(case.grid.step), params)
+    assert pair.opt.optimizer.model.matches[0].similarity == {"auto": "multimodal"}.get(similarity, similarity)
+    assert case.error(found(pair)) < 0.3
+
+
+def test_a_rigid_run_has_no_momentum():
+    model = run(sections={"laplace": {"transform": "rigid"}}).opt.optimizer.model
+    assert not model.m.any() and float(torch.linalg.det(model.affine.detach())) == pytest.approx(1, abs=1e-5)
+
+
 def test_volumes():
     assert known(SOLID).error(found(run(shape=SOLID))) < 0.1
 
@@ -71,6 +85,7 @@ def test_an_unfinished_run_warns_and_has_no_posterior():
     ("sections", "message"),
     [
         ({"laplace": {"alfa": 1}}, 'Did you mean "alpha"'),
+        ({"laplace": {"transform": "stationary"}}, "laplace.transform"),
         ({"laplace": {"alpha": -1}}, "laplace.alpha"),
         ({"laplace": {"solver": "adam"}}, "gauss_newton"),
         ({"laplace": {"prior": "sobolev", "operator": [0, 1, 1]}}, "laplace.operator"),

@@ -36,6 +36,7 @@ SPELLINGS |= {
     "initial": "initial(transform)?",
 }
 SPELLINGS |= {"target_labels": "(target|fixed)labels?", "landmarks": "landmarks?", "name": "name|id"}
+EXPECTED = "the columns source and target"
 FIGURES = ("likeness", "round_trip", "unmatched", "least_jacobian", "median_sd", "mean_dice", "mean_landmark_error")
 STATES = ("failed", "not converged", "unusual", "converged")
 UNUSUAL, FEWEST = 3.5, 8
@@ -76,7 +77,7 @@ def read_pair_table(path: Path, shared: dict[str, Path]) -> dict[str, PairFiles]
     def named(header: Sequence[str], role: str) -> list[str]:
         return [name for name in header if re.fullmatch(f"({SPELLINGS[role]})(file|name|path|image|scan)*", name)]
 
-    table = read_table(path, lambda header: all(named(header, x) for x in ("source", "target")), "source and target")
+    table = read_table(path, lambda header: all(named(header, x) for x in ("source", "target")), EXPECTED)
     cells = {}
     for role in SPELLINGS:
         if len(columns := named(table.header, role)) > 1:

@@ -131,6 +131,8 @@ def finish(stage: Stage, run: Run) -> Solution:
         if least <= LEAST_DETERMINANT:
             guard = Guard(3 * stage.deformation.guard.stiffness, min(stage.deformation.guard.squeeze + 0.05, 0.6))
             deformation = replace(stage.deformation, guard=guard)
+            if least <= 0 and refinements < REFINEMENTS:  # The fold may lie between the barrier's nodes.
+                deformation, refinements = deformation.refined(1.5).traced(stage.unknowns), refinements + 1
             stage = replace(stage, firmness=3 * stage.firmness, deformation=deformation, known=None)
         last_gap = gap
         stage = stage if converged and stage.spectrum is solved.spectrum else stage.refitted()

@@ -131,7 +131,7 @@ def register(
         similarity=name_of(stage.likelihood),
         likeness=checks.likeness,
         round_trip=checks.round_trip * grid.scale,
-        alpha=getattr(stage.spectrum, "alpha", 1.0),
+        alpha=getattr(stage.spectrum, "alpha", 1.0) / stage.spread,
         exponent=getattr(stage.spectrum, "exponent", 1.0),
         length=getattr(stage.spectrum, "length", None),
         noise_sd=variance**0.5 * fixed_sd,

@@ -56,7 +56,8 @@ class Spectrum(ABC):
     """Instances do not change: `fitted` gives a new one."""
 
     tempered = True
-    """Whether the fit is to allow for correlated residuals, as error bars always do."""
+    """Whether the prior counts in full against a loss that allows for correlated residuals. If these are deformation
+    that is yet to be fitted, and not noise, that would stop the fit short, so the prior is widened by as much."""
 
     @abstractmethod
     def variances(self, modes: Waves) -> Floats:
@@ -124,6 +125,7 @@ class KernelSpectrum(Spectrum):
     alpha: float
     exponent: float = 1.0
     wanted: float | None = None
+    tempered: bool = True
 
     @classmethod
     def first(cls, modes: Modes, wanted: float | None) -> Self:
@@ -163,9 +165,11 @@ class KernelSpectrum(Spectrum):
         cost[((choices > REACH * before) & (choices > seen.noise / REACH)).any(-1)] = math.inf
         cost[((choices < before / REACH) & (before > seen.noise)).any(-1)] = math.inf
         if seen.cost(before) - cost.min() < WORTH_MOVING:
-            return self
+            return replace(self, tempered=estimate.noisy)
         i, j = np.unravel_index(cost.argmin(), cost.shape)
-        best = replace(self, alpha=self.alpha / float(factors[i]), exponent=float(EXPONENTS[j]))
+        best = replace(
+            self, alpha=self.alpha / float(factors[i]), exponent=float(EXPONENTS[j]), tempered=estimate.noisy
+        )
         return replace(best, alpha=best.alpha * min(1.0, float(best.variances(modes).sum()) / least_variance(modes)))
 
     def _of(self, modes: Modes, symbol: Floats) -> Floats:

@@ -70,6 +70,7 @@ class Stationary(Deformation):
 
     cosines: Cosines
     used: int = 0
+    density: float = NODES_PER_COSINE
 
     @property
     def modes(self) -> Cosines:
@@ -85,15 +86,16 @@ class Stationary(Deformation):
 
     @cached_property
     def nodes(self) -> tuple[int, ...]:
-        return tuple(
-            min(n, max(4, round(NODES_PER_COSINE * m))) for m, n in zip(self.box, self.grid.shape, strict=True)
-        )
+        return tuple(min(n, max(4, round(self.density * m))) for m, n in zip(self.box, self.grid.shape, strict=True))
 
     def __call__(self, unknowns: Float[Tensor, "1 size"]) -> "Flowed":
         return Flowed(self, unknowns)
 
     def with_modes(self, count: int) -> Self:
         return replace(self, used=count)
+
+    def refined(self, factor: float) -> Self:
+        return replace(self, density=factor * self.density)
 
     def quadrature(self, cells: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(min(n, max(8, 2 * m)) for m, n in zip(self.box, cells, strict=True))
