@@ -1,6 +1,5 @@
 """Each correction of the Laplace covariance acts where it should, and the error bars fail without it."""
 
-
 import numpy as np
 from scipy.stats import chi2
 

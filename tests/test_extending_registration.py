@@ -13,19 +13,24 @@ from tests.test_posterior import distances
 
 @dataclass(frozen=True)
 class Student(sepda.Likelihood):
-    """Each voxel's difference follows Student's t with 4 degrees of freedom."""
+    """Each voxel's gap to a straight line follows Student's t with 4 degrees of freedom."""
 
+    offset: float = 0.0
+    gain: float = 1.0
     variance: float = 1.0
 
     def __call__(self, at):
-        gap = at.warped - at.target
+        gap = self.gain * at.warped + self.offset - at.target
         spread = 4 * self.variance + gap**2
         loss = 2.5 * (at.weight * spread.log()).flatten(1).sum(1).double()
-        return sepda.Misfit(loss, 5 * at.weight * gap / spread, 5 * at.weight / spread)
+        return sepda.Misfit(
+            loss, 5 * self.gain * at.weight * gap / spread, 5 / 7 * self.gain**2 * at.weight / self.variance
+        )
 
     def fitted(self, at, degrees):
-        on_edges = at.leverage > at.leverage.median()
-        return replace(self, variance=float((at.warped - at.target)[on_edges].square().median()) * 2)
+        gain, offset = map(float, np.polyfit(at.warped.flatten(), at.target.flatten(), 1))
+        gaps = (gain * at.warped + offset - at.target)[at.leverage > at.leverage.median()]
+        return replace(self, gain=gain, offset=offset, variance=2 * float(gaps.square().median()))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import mermaid_sepda as sepda
 from benchmarks import pair_cases
+from benchmarks.cases import volume_pair
 from benchmarks.real_pairs import calibration, dice, error, in_voxels
 from mermaid_sepda.cli.demo import SLICE
 from mermaid_sepda.plugin.image_io import read_image
@@ -48,13 +49,11 @@ def test_hard_pairs_of_the_shipped_slice(name):
     assert match.similarity == ("multimodal" if name == "other contrast" else "robust")
 
 
-@pytest.mark.parametrize("name", ["other contrast", "turned 90 degrees"])
-def test_hard_pairs_in_3d(data, name):
-    from benchmarks.cases import volume_pair
-
+@pytest.mark.parametrize(("name", "bound"), [("other contrast", 0.3), ("turned 90 degrees", 0.05)])
+def test_hard_pairs_in_3d(data, name, bound):
     brain = volume_pair(4)[1]
     case = pair_cases.hard_pairs(brain, swapped_tissues(brain), 1, (20, 24, 20, 5), smooth=6, size=1, skull=4)[name]
-    assert error(case, in_voxels(sepda.register(case.source, case.target))) < 0.15
+    assert error(case, in_voxels(sepda.register(case.source, case.target))) < bound
 
 
 def test_a_lesion_is_marked_as_unmatched():

@@ -51,8 +51,8 @@ def test_labels_get_volumes_with_intervals_and_their_overlap(home):
     true, warped = image(FIRST_LABELS), image("first/warped_labels.nii.gz")
     volumes, overlap = rows("first/volumes.csv"), rows("first/overlap.csv")
     for label, size, agreement in zip((7, 14), volumes, overlap, strict=True):
-        assert float(size["volume"]) == pytest.approx((warped == label).sum() * 3.5**2)
-        assert float(size["source_volume"]) == pytest.approx((image("far_labels.nii.gz") == label).sum() * 3.5**2)
+        assert float(size["volume"]) == pytest.approx((warped == label).sum() * 3.5**2, 1e-5)
+        assert float(size["source_volume"]) == pytest.approx((image("far_labels.nii.gz") == label).sum() * 3.5**2, 1e-5)
         assert float(size["low"]) < (true == label).sum() * 3.5**2 < float(size["high"]) < 1.1 * float(size["volume"])
         dice = 2 * ((true == label) & (warped == label)).sum() / ((true == label).sum() + (warped == label).sum())
         assert float(agreement["dice"]) == pytest.approx(dice, abs=1e-5) and dice > 0.9

@@ -14,7 +14,6 @@ from .checks import Checks, check
 from .continuation import Solution, begin, descend, finish, resolutions
 from .deformation import Waves
 from .likelihood import Likelihood
-from .local_correlation import ONE_SIGN
 from .moments import Moments
 from .mutual_information import mutual_information
 from .pair import Pair
@@ -26,6 +25,8 @@ from .stage import Run, Stage
 
 COARSE_LEVELS = 2
 """These decide which optimum is found, at a small share of the cost."""
+SAME_SIGN = 0.98
+"""The mean sign of the shared edges. One contrast reaches 0.99 in two people, and a false alarm costs only time."""
 UNLIKE = 0.17
 """In standard deviations, between the quantiles. Two contrasts reach 0.23 and more, and one stays mostly below 0.15."""
 
@@ -60,7 +61,7 @@ def solve_pair(pair: Pair, model: Model, run: Run) -> tuple[Solution, Checks]:
     best = _coarse(pair, model, matrix, skipped, run)
     if isinstance(model.likelihood, Automatic) and _other_contrast(pair, matrix):
         other = replace(model, likelihood=Multimodal())
-        best = _better(_coarse(pair, other, *_start(pair, other), run), best, 4)
+        best = _better(_coarse(pair, other, *_refined(pair, other, matrix, other.likelihood), run), best, 4)
     if (blank := Blank.of(pair)) is not None:
         matrix, skipped = _start(blank.masked, best.model)
         if blank.remains(matrix):
@@ -82,7 +83,7 @@ def _other_contrast(pair: Pair, matrix: Tensor) -> bool:
 
     The first needs a good start. The second misses a contrast that only swaps the intensities of two tissues.
     """
-    if abs(moments_under(pair.view(4 * resolutions(pair)[0]), matrix).polarity) < ONE_SIGN:
+    if abs(moments_under(pair.view(4 * resolutions(pair)[0]), matrix).polarity) < SAME_SIGN:
         return True
     source, target = (np.quantile(x, np.linspace(0.02, 0.98, 33)) for x in pair.tissue)
     return bool(np.ptp(source) * np.ptp(target) > 0 and 2 * (1 - np.corrcoef(source, target)[0, 1]) > UNLIKE**2)
@@ -90,17 +91,22 @@ def _other_contrast(pair: Pair, matrix: Tensor) -> bool:
 
 def _start(pair: Pair, model: Model) -> tuple[Tensor, int]:
     """The affine part, and how many levels to skip. Images that share little but fine texture mislead when blurred."""
-    levels = resolutions(pair)
     if model.motion == "none":
         return _given(pair, model), 0
-    likelihood = Multimodal() if model.likelihood.across_contrasts else LOCAL
     if model.start is None:
-        matrix = find_start(pair, model.motion, likelihood)
+        matrix = find_start(pair, model.motion, LOCAL)
     else:
-        matrix = fit_affine(pair.view(levels[0]), model.start[None], model.motion, likelihood)
-    if len(levels) <= COARSE_LEVELS or (affine_likeness(pair, matrix) > ALIKE and likelihood is LOCAL):
+        matrix = fit_affine(pair.view(resolutions(pair)[0]), model.start[None], model.motion, LOCAL)
+    found = (matrix, 0) if affine_likeness(pair, matrix) > ALIKE else _refined(pair, model, matrix, LOCAL)
+    return _refined(pair, model, found[0], Multimodal()) if model.likelihood.across_contrasts else found
+
+
+def _refined(pair: Pair, model: Model, matrix: Tensor, likelihood: Likelihood) -> tuple[Tensor, int]:
+    """As `_start`, at the second level."""
+    if model.motion == "none":
         return matrix, 0
-    return refine_start(pair, matrix, model.motion, likelihood, None if model.start is None else model.start[None]), 1
+    guesses = None if model.start is None else model.start[None]
+    return refine_start(pair, matrix, model.motion, likelihood, guesses), int(len(resolutions(pair)) > COARSE_LEVELS)
 
 
 def _given(pair: Pair, model: Model) -> Tensor:
