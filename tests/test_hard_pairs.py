@@ -140,8 +140,8 @@ def test_hearts(data):
 
 
 def test_a_tissue_section_and_its_error_bars(data):
-    case = pair_cases.sections()[1]
+    case = pair_cases.sections()[2]
     match = sepda.register(case.source, case.target)
-    assert error(case, in_voxels(match)) < 4.9
+    assert error(case, in_voxels(match)) < 6.9
     found = sepda.posterior(match).ellipses(case.where, placement_sd=pair_cases.rater_scatter())
     assert 0.88 <= calibration(case.misses(in_voxels(match)), found.covariances)[0] <= 0.98

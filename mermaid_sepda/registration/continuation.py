@@ -10,7 +10,7 @@ from ..geometry.jacobian import jacobian_determinant
 from .affine import Affine
 from .barrier import Guard
 from .deformation import Deformation, Waves
-from .dispersion import WHITE_AREA
+from .dispersion import is_white
 from .likelihood import Likelihood
 from .modes import Modes, Synthesis
 from .pair import COARSEST, Pair
@@ -86,7 +86,7 @@ def learn(stage: Stage, run: Run, rounds: int) -> Stage:
         if not deformation.count:
             continue
         gain, area = stage.worth / solved.worth, stage.likelihood.noise[1]
-        noisy = area < WHITE_AREA or stage.likelihood.across_contrasts
+        noisy = stage.likelihood.across_contrasts or is_white(stage.state.misfit, area)
         coefficients = solved.coefficients
         best = solved.spectrum.fitted(
             Estimate(deformation.modes, coefficients, solved.variances, information, gain, noisy)

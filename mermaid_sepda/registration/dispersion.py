@@ -11,6 +11,8 @@ from .likelihood import Comparison, Misfit
 
 WHITE_AREA = 1.4
 """In points. White noise in both images stays below this, though the spline correlates the source's."""
+WHITE_NEIGHBOURS = 0.3
+"""The same for the correlation of neighbours. Unmatched fine texture has a small area too, but reaches 0.4."""
 LEAST_LEFT = 0.3
 """Of the noise, after the fit has absorbed its share. Any less would amplify the error of `degrees`."""
 LAG_WINDOW = 0.1
@@ -42,6 +44,17 @@ def dispersion(at: Comparison, residual: Tensor, slopes: Tensor, degrees: float,
 def calibration(at: Comparison, misfit: Misfit, degrees: float) -> tuple[float, float]:
     """As `dispersion`, for a loss that is already scaled to about its noise."""
     return dispersion(at, misfit.residual, at.slopes * misfit.weights.sqrt()[:, None], degrees, LEAST_VARIANCE)
+
+
+def neighbour_products(field: Tensor) -> Tensor:
+    """Each point of one image times the mean of its predecessors along the axes."""
+    return field * torch.stack([field.roll(1, axis) for axis in range(field.dim())]).mean(0)
+
+
+def is_white(misfit: Misfit, area: float) -> bool:
+    """Whether one image's residual, which is correlated over `area` points, is noise and not unmatched structure."""
+    residual = misfit.residual[0]
+    return area < WHITE_AREA and bool(neighbour_products(residual).sum() <= WHITE_NEIGHBOURS * residual.square().sum())
 
 
 def _autocorrelation(fields: Tensor, cells: list[int]) -> Tensor:

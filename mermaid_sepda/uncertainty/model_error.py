@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..registration.dispersion import neighbour_products
 from ..registration.problem import State
 from .patches import Patches
 
@@ -38,7 +39,7 @@ def model_variance(state: State, patches: Patches) -> Float[Tensor, "*patches"]:
     # In the source's intensities, less the points that count for almost nothing, where that means little.
     counted = weights / (weights + NEGLIGIBLE * weights.mean() + 1e-30)
     residual = torch.where(weights > 0, state.misfit.gradient[0] / weights, 0).mul_(counted.sqrt())
-    together = residual * torch.stack([residual.roll(1, axis) for axis in range(residual.dim())]).mean(0)
+    together = neighbour_products(residual)
     together, squares, edges = patches.mean(
         torch.stack([together, residual.square(), at.slopes[0].square().sum(0) * counted])
     )

@@ -16,7 +16,7 @@ from ..geometry.arrays import Array, as_tensor, same_kind
 from ..geometry.jacobian import determinant
 from ..geometry.reading import as_labels, as_points, inside, nearest, read_at, voted
 from ..parallel import torch_has_the_cores
-from ..registration.dispersion import WHITE_AREA
+from ..registration.dispersion import is_white
 from ..registration.register import Registration
 from ..registration.stage import Stage
 from ..solvers.eigensolver import eigenpairs
@@ -210,7 +210,7 @@ def posterior(
 
 def _resolved_modes(stage: Stage, every: bool) -> int:
     """All that matter, or `every` one, up to a bound that is lower where the model's own error will outweigh them."""
-    most = MOST_UNKNOWNS[stage.likelihood.noise[1] < WHITE_AREA] // stage.deformation.grid.dim
+    most = MOST_UNKNOWNS[is_white(stage.state.misfit, stage.likelihood.noise[1])] // stage.deformation.grid.dim
     return min(
         most, stage.deformation.count, most if every else max(stage.information.needed(stage.variances), FEWEST_MODES)
     )
