@@ -6,9 +6,10 @@ the residual e . gradient, so the local ratio
 
     covariance of neighbouring residuals / |gradient|^2
 
-is the variance of the misalignment that would explain it. The fit has absorbed most of the true one, which is taken to
-be a fixed multiple. On hearts, hippocampi and tissue sections this ratio ranked the true errors better than the gap to
-a backward registration, the strain or the Laplace variance did, and the same multiple suited all three.
+is the variance of the misalignment that would explain it. That levels off once the error exceeds the texture's own
+scale, where the two images' gradients no longer agree, so it is divided by their squared correlation. The fit has
+absorbed most of the true error, which is taken to be a fixed multiple. On hearts, hippocampi and tissue sections this
+ranks the true errors no worse than the strain or the gap to a backward registration, and one multiple suits all.
 """
 
 import torch
@@ -16,10 +17,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..registration.dispersion import neighbour_products
+from ..registration.likelihood import Comparison
 from ..registration.problem import State
 from .patches import Patches
 
-ABSORBED = 5.0
+ABSORBED = 4.0
 """The multiple."""
 LENGTH = 0.06
 """In units: the standard deviation of the Gaussian that smooths the error. It sets how errors add up in a volume."""
@@ -27,6 +29,8 @@ CHANCE = 0.1
 """A correlation of neighbours that noise can show, once a spline has read it from the source between voxels."""
 DOUBT = 2.0
 """Standard errors by which a patch must exceed that."""
+LEAST_CORRELATION = 0.2
+"""A patch shows this much by chance."""
 NEGLIGIBLE = 0.01
 """Of the mean weight. A residual that is divided by less is mostly rounding."""
 POOLING = 0.1
@@ -46,5 +50,14 @@ def model_variance(state: State, patches: Patches) -> Float[Tensor, "*patches"]:
     doubt = DOUBT / (patches.count * residual.dim()) ** 0.5
     excess = together * (together / squares.clamp_min(1e-30) - CHANCE - doubt).div_(CHANCE).clamp_(0, 1)
     pooled = POOLING * edges.mean() + 1e-30
-    multiple = 1.0 if state.problem.likelihood.across_contrasts else ABSORBED
+    multiple = 1.0 if state.problem.likelihood.across_contrasts else ABSORBED / _correlation(at, patches).square()
     return multiple * (excess + pooled * excess.sum() / edges.sum().clamp_min(1e-30)) / (edges + pooled)
+
+
+def _correlation(at: Comparison, patches: Patches) -> Float[Tensor, "*patches"]:
+    """Of the two images' gradients: halfway between the patch's own, which is noisy, and the whole image's."""
+    warped, target = (torch.stack(torch.gradient(x[0], spacing=list(at.level.step))) for x in (at.warped, at.target))
+    products = torch.stack([(a * b).sum(0) for a, b in ((warped, target), (warped, warped), (target, target))])
+    both, one, other = patches.mean(products * at.weight).abs_()
+    local, whole = both / (one * other).sqrt().clamp_min(1e-20), both.sum() / (one.sum() * other.sum()).sqrt()
+    return ((local + whole.nan_to_num()) / 2).clamp(LEAST_CORRELATION, 1)
