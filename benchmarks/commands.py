@@ -37,7 +37,8 @@ def measured_here(arguments):
 
     gc.set_threshold(200_000)  # as `main` does before it imports
     started = time.perf_counter()
-    command = import_module(f"mermaid_sepda.cli.{arguments[0].replace('uncertainty', 'register')}")
+    module = "pair_job" if arguments[0] in ("register", "uncertainty") else arguments[0]
+    command = import_module(f"mermaid_sepda.cli.{module}")
     import itk
     import mermaid.fileio  # noqa: F401
     import nibabel  # noqa: F401

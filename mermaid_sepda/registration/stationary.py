@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..dynamics.exponential import Exponential
 from ..geometry import separable
-from ..geometry.grid import Axes, Grid, mesh, per_axis
+from ..geometry.grid import Axes, Grid, per_axis
 from .deformation import Deformation, Deformed, Waves
 
 SHORTEST = 6.0
@@ -125,10 +125,10 @@ class Stationary(Deformation):
         )
 
     @cached_property
-    def frame(self) -> tuple[Tensor, Tensor]:
-        """As `Exponential` takes it."""
-        like = self.affine.start
-        return mesh([np.linspace(-1.0, 1.0, m) for m in self.nodes], like), 2 / per_axis(self.grid.extent, like)
+    def gaps(self) -> Tensor:
+        return per_axis(
+            [side / (m - 1) for side, m in zip(self.grid.extent, self.nodes, strict=True)], self.affine.start
+        )
 
     @cached_property
     def derivatives(self) -> list[Tensor]:
@@ -139,7 +139,7 @@ class Stationary(Deformation):
 
 class Flowed(Deformed):
     def __init__(self, form: Stationary, unknowns: Tensor) -> None:
-        self.form, self.flow = form, Exponential(form.velocity(form.split(unknowns)[1][0]), *form.frame)
+        self.form, self.flow = form, Exponential(form.velocity(form.split(unknowns)[1][0]), form.gaps)
         super().__init__(form, unknowns, separable.apply(form.reader, self.flow.end).add_(form.affine.positions))
 
     def on_nodes(self) -> tuple[Tensor, list[Tensor]]:
