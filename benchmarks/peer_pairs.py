@@ -45,7 +45,8 @@ def fireants(source, target):
     """Its affine and greedy stages with local correlation, at three scales."""
     import SimpleITK as sitk
     from fireants.io import BatchedImages, Image
-    from fireants.registration import AffineRegistration, GreedyRegistration
+    from fireants.registration.affine import AffineRegistration
+    from fireants.registration.greedy import GreedyRegistration
 
     fixed, moving = (BatchedImages([Image(sitk.GetImageFromArray(x), device="cpu")]) for x in (target, source))
     shared = {"fixed_images": fixed, "moving_images": moving, "cc_kernel_size": 5, "progress_bar": False}

@@ -88,18 +88,18 @@ def mermaid_product_seconds(source, momentum):
 
 def dense_covariance(post):
     """`post.covariance` without a low-rank step or probes: the Hessian in full, inverted in float64."""
-    hessian, scale = post.woodbury.hessian, post.woodbury.prior_scale
+    hessian = post.woodbury.hessian
     matrix = (hessian @ torch.eye(hessian.size).to(hessian.stage.unknowns)).double()
     values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
-    root = (vectors * ((scale + values).sqrt() / (1 + values))).mT.contiguous().to(hessian.stage.unknowns)
+    root = (vectors * (1 + values).rsqrt()).mT.contiguous().to(hessian.stage.unknowns)
     cells = sum(torch.einsum("ni...,nj...->ij...", part, part).double() for part in hessian.fields(root))
     voxels = separable.apply([m.double() for m in hessian.to_points], cells).movedim((0, 1), (-2, -1))
     return voxels.cpu().numpy() * post.grid.scale**2
 
 
 def worst_sd_error(post, foreground):
-    """Over the foreground and the axes, of the low-rank part alone: the unresolved part would only dilute it."""
-    ours = np.diagonal(post.covariance, 0, -2, -1) - post.unresolved_sd[..., None] ** 2
+    """Over the foreground and the axes, of the low-rank part alone: the other parts would only dilute it."""
+    ours = np.diagonal(post.covariance, 0, -2, -1) - (post.unresolved_sd**2 + post.model_sd**2)[..., None]
     return float(abs(np.sqrt(ours / np.diagonal(dense_covariance(post), 0, -2, -1)) - 1)[foreground].max())
 
 

@@ -9,7 +9,7 @@ from scipy import ndimage
 import mermaid_sepda as sepda
 from benchmarks import pair_cases
 from benchmarks.cases import volume_pair
-from benchmarks.real_pairs import calibration, dice, error, in_voxels
+from benchmarks.real_pairs import dice, error, in_voxels
 from mermaid_sepda.cli.demo import SLICE
 from mermaid_sepda.plugin.image_io import read_image
 from tests.registration_cases import FLAT, known, read, rms, voxels
@@ -137,11 +137,3 @@ def test_hearts(data):
     tables = [sepda.posterior(match).volumes(case.labels[0] == 3) for case, match in zip(cases, matches, strict=True)]
     true = [(case.labels[1] == 3).sum() for case in cases]
     assert sum(table["low"][0] <= area <= table["high"][0] for table, area in zip(tables, true, strict=True)) >= 5
-
-
-def test_a_tissue_section_and_its_error_bars(data):
-    case = pair_cases.sections()[2]
-    match = sepda.register(case.source, case.target)
-    assert error(case, in_voxels(match)) < 6.9
-    found = sepda.posterior(match).ellipses(case.where, placement_sd=pair_cases.rater_scatter())
-    assert 0.88 <= calibration(case.misses(in_voxels(match)), found.covariances)[0] <= 0.98

@@ -58,7 +58,7 @@ def test_labels_get_volumes_with_intervals_and_their_overlap(home):
         assert float(agreement["dice"]) == pytest.approx(dice, abs=1e-5) and dice > 0.9
     page = (home / "first/report.html").read_text()
     assert all(f'alt="{name}"' in page for name in ("overlay", "grid")) and "mean Dice" in page
-    assert {"shared_edges", "prior_scale", "median_model_sd", "likeness"} <= record(home / "first")["figures"].keys()
+    assert {"shared_edges", "median_model_sd", "likeness"} <= record(home / "first")["figures"].keys()
 
 
 @pytest.mark.parametrize("shift", [60, 400])

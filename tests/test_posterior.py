@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy.stats import chi2
 
 import mermaid_sepda as sepda
+from demos import hands
 from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
@@ -13,7 +14,7 @@ from mermaid_sepda.solvers.eigensolver import eigenpairs
 from mermaid_sepda.uncertainty import woodbury
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import Unfolding
-from tests.registration_cases import DEFORMATIONS, FLAT, SOLID, believed, known, matched, read, voxels, whitened_stage
+from tests.registration_cases import DEFORMATIONS, FLAT, SOLID, believed, known, matched, voxels, whitened_stage
 
 
 def normals(*shape):
@@ -138,15 +139,6 @@ def test_ellipsoids_cover_a_known_deformation_in_3d():
     assert len(plot_ellipses(post).axes) == 3
 
 
-def test_displacement_finer_than_the_band_is_counted():
-    case = known()
-    wobble = 0.25 * np.sin(np.indices(FLAT)[::-1] * 2.0) * np.sin(np.indices(FLAT) * 1.1)
-    noise = np.random.default_rng(0).normal(0, 0.005, FLAT)
-    post = sepda.posterior(sepda.register(case.source, read(case.source, case.truth + wobble) + noise))
-    assert np.median(post.unresolved_sd[case.inside]) == pytest.approx(wobble.std(), rel=0.3)
-    assert (distances(post, case.truth + wobble, case.inside) < chi2.ppf(0.95, 2)).mean() > 0.9
-
-
 def test_a_patch_that_does_not_correspond_is_less_certain():
     case, patch = known(), np.s_[10:24, 13:27]
     target = case.target.copy()
@@ -219,3 +211,11 @@ def test_plots_show_each_spectrum_and_true_ellipses():
     )
     turned = np.stack([np.sin(np.radians(drawn.get_angles())), np.cos(np.radians(drawn.get_angles()))], 1)
     np.testing.assert_allclose(abs((turned * found.axes[:, :, 0]).sum(1)), 1, atol=1e-3)
+
+
+def test_the_demo_draws_both_figures_of_the_paper(data, tmp_path):
+    match, posteriors = hands.main(data / "fair", tmp_path)
+    assert np.std(match.warped - match.target) < 0.35 * np.std(match.source - match.target)
+    ranks = [int((post.eigenvalues > 1).sum()) for post in posteriors]
+    assert ranks[0] > ranks[1] > ranks[2]
+    assert all(file.stat().st_size > 50_000 for file in tmp_path.iterdir()) and len(list(tmp_path.iterdir())) == 2

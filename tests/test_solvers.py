@@ -120,3 +120,11 @@ def test_newton_moves_only_the_free_entries():
     expected = lsq_linear(Squares.matrix[:, free].numpy(), rest.numpy(), (0, np.inf), "bvls").x
     point = newton(Squares, start, lambda _: 1e-12, free)[0]
     assert point[free].numpy() == pytest.approx(expected, abs=1e-5) and torch.equal(point[~free], start[~free])
+
+
+def test_descent_gives_up_on_a_direction_that_is_not_finite():
+    def bowl(x):
+        return Evaluation(x, x.square().sum(1), 2 * x)
+
+    outcome = minimise(bowl, bowl(torch.ones(1, 2)), lambda at: at.gradient * torch.nan, 1e-3, 10)
+    assert not outcome.converged and outcome.at.point.tolist() == [[1, 1]]

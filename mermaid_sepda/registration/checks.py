@@ -59,6 +59,8 @@ def check(pair: Pair, stage: Stage) -> Checks:
 
     modes, swapped = Cosines(pair.grid, rigid=not stage.deformation.count), pair.swapped
     undone = replace(affine, start=torch.linalg.inv(affine.start))
+    if affine.motion == "none":  # One coarse level alone could not reach as far as the forward fit has.
+        undone = replace(affine, start=torch.linalg.inv(matrix), motion="affine")
     backward = begin(swapped, undone, modes, stage.likelihood, Matern.bending(modes))
     backward = descend(swapped, backward, [first], Run(tolerance=ROUGH))
     moments = coarse.moments(points := stage.points(coarse))

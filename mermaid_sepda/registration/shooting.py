@@ -146,7 +146,7 @@ class Shot(Deformed):
         Minus half the momentum at half time retraces half the geodesic, and its linearisation carries changes back.
         """
         synthesis, halfway = self.shooting.synthesis, self.geodesic.halfway
-        back = Geodesic(self.shooting.band, math.ceil(self.shooting.steps / 4), halfway / -2, mapped=False)
+        back = Geodesic(self.shooting.band, math.ceil(self.shooting.steps / 2), halfway / -2, mapped=False)
         gain = synthesis.symbol.square() / halfway[0].numel()  # It makes `adjoint` the inverse of `momentum`.
         return (
             lambda forces: synthesis.adjoint(back.adjoint(synthesis.momentum(forces.squeeze(0) * gain))),

@@ -57,7 +57,7 @@ def minimise(
     length, failures = torch.ones_like(start.value), torch.zeros_like(start.value)
     while True:
         slope, stuck = dot(step, at.gradient).to(length), failures >= BACKTRACKS
-        fall = float((slope * ~stuck).mean()) / -2
+        fall = float(slope.masked_fill(stuck, 0).mean()) / -2
         stalled = len(values) > patience and values[-1 - patience] - values[-1] <= patience * tolerance
         done = fall <= tolerance / 100 or (fall <= tolerance and stalled)
         if done or len(values) > iterations:
