@@ -2,8 +2,8 @@
 
     python -m demos.hands FOLDER [--out DIR]
 
-FOLDER holds hands-T.jpg and hands-R.jpg. The model is the paper's: a geodesic under the Sobolev kernel, squared
-differences and no affine part. Figure 1 sets the stationary velocity of its earlier formulation beside that.
+FOLDER holds hands-T.jpg and hands-R.jpg. The model is the paper's, a geodesic under the Sobolev kernel with squared
+differences, after an affine part. Figure 1 sets the stationary velocity of its earlier formulation beside that.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from PIL import Image
 import mermaid_sepda as sepda
 
 SPACING = 25 / 128, 20 / 128
-GEODESIC = {"kernel": sepda.SobolevKernel(), "similarity": "ssd", "affine": False}
+GEODESIC = {"kernel": sepda.SobolevKernel(), "similarity": "ssd"}
 
 
 def show(block, match, name, field):
@@ -49,7 +49,7 @@ def show(block, match, name, field):
 def main(folder, out):
     source, target = (np.float32(Image.open(folder / f"hands-{role}.jpg")) / 255 for role in "TR")
     match = sepda.register(source, target, SPACING, **GEODESIC)
-    flow = sepda.register(source, target, SPACING, similarity="ssd", transform="stationary", affine=False)
+    flow = sepda.register(source, target, SPACING, similarity="ssd", transform="stationary")
     first = Figure((20, 6.6), layout="constrained")
     left, right = first.subfigures(1, 2)
     show(left, match, "initial momentum", match.momentum)

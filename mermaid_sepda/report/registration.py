@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import chdtri
 
 from ..geometry.foreground import foreground
-from ..geometry.reading import resampled
+from ..geometry.reading import inside, resampled
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..plugin.image_io.transforms import write_affine
 from ..registration.affine import moved
@@ -56,7 +56,8 @@ def add_match(
 ) -> Findings:
     geometry, target, unmatched = placement.common, plain(match.target), plain(match.unmatched)
     jacobian = plain(match.jacobian) * np.linalg.det(placement.linear)
-    warped = resampled(torch.from_numpy(source.data), source_voxels(match, placement)).numpy()
+    voxels = source_voxels(match, placement)
+    warped = resampled(torch.from_numpy(source.data), voxels).numpy()
     for name, image in (("warped", warped), ("jacobian", jacobian), ("unmatched", unmatched)):
         write_image(folder.image(name), image, geometry)
     write_map(folder.field("displacement", geometry), plain(match.map), placement)
@@ -67,7 +68,7 @@ def add_match(
     write_affine(folder.file("affine.mat"), _affine_part(match, placement))
     _add_figures(folder, match, warped, geometry)
 
-    counted = np.ones(target.shape, bool) if mask is None else mask
+    counted = inside(source.data.shape, voxels).numpy() & (True if mask is None else mask)
     before, after = (float(np.corrcoef(x[counted], target[counted])[0, 1]) for x in (plain(match.source), warped))
     share = float(unmatched[foreground(target, mask)].mean())
     findings = {
