@@ -12,6 +12,7 @@ from mermaid_sepda.registration import continuation
 from mermaid_sepda.uncertainty.posterior import posterior
 from tests.elsewhere import DEVICE, SecondDevice, on_both
 from tests.phantoms import corners, phantom, swirl
+from tests.study_cases import visits
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -51,6 +52,21 @@ def test_estimate(change):
     agree(*on_both(deviation), 0.02)
 
 
+def test_a_study():
+    images, subjects, times = visits((28, 28), 8, 0, times=(0, 1, 2.5))
+    ages, labels = [int(name[1:]) ** 2 for name in subjects], phantom((28, 28)) > 0.6
+
+    def answers(device):
+        scans = torch.from_numpy(images).to(device)
+        fit = estimate(None, scans, subjects=subjects, times=times, covariates={"age": ages})
+        effect, scores = fit.effects["time"], fit.score(scans[:1], {"age": 9})
+        drawn = fit.forecast(scans[:2], times[:2], 4, 2, 0, {"age": 9})
+        assert fit.regions(labels)["time_p"].item() < 1 and effect.p_map.device == scores.z_maps.device
+        return torch.stack([fit.change.sd["visit"], 10 * effect.log_jacobian, drawn.images.mean(0)])
+
+    agree(*on_both(answers), 0.25)  # the signs of the modes, and so the draws, may differ
+
+
 def test_seeded_samples():
     image, noise, _ = scene((16, 16))
     agree(*on_both(lambda d: simulate(image.to(d), noise, seed=0).maps), 1e-5)
@@ -71,11 +87,11 @@ def test_spline(shape, dtype):
 def test_the_time_loop_never_waits_for_the_host():
     image, noise, momentum = scene()
     flow = Flow(Model(Grid(image.shape), GaussianKernel(), noise, momentum.cuda(), image.cuda()), (24, 24))
-    pushes = torch.full((2, 4, 4, 2), 0.01, device="cuda")
-    expected = flow.displacements(pushes)
+    scaled = torch.full((2, 4, 4, 2), 0.01, device="cuda")
+    expected = flow.displacements(scaled)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        again = flow.displacements(pushes)
+        again = flow.displacements(scaled)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(again, expected)

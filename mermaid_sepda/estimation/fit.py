@@ -1,8 +1,10 @@
 """A fitted model of a cohort, as data. The public `Fit` adds the questions that can be put to it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from ..geometry.arrays import Array, same_kind
 from ..geometry.band import Band
 from ..geometry.grid import Grid
 from ..geometry.kernel import Kernel
+from ..geometry.pyramid import Level
 from ..geometry.spline import Spline
 from ..noise.base import Noise
 from .appearance import Appearance
@@ -20,6 +23,9 @@ from .change import Change
 from .check import Check
 from .covariates import Covariates
 from .objective import DriftObjective
+
+VARIANCE_POINTS = 2**20
+"""The predicted variance image is smooth, so in a larger image it is worked out at this many points at most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +73,7 @@ class FittedModel:
     observed_variance: Array | None = None
     """The cohort's variance image, each subject brought to the template's intensity scale; None with intervals."""
     explained_variance: float | None = None
-    """The share of held-out subjects' difference from their reference that the layout, or the components, remove."""
+    """The share of held-out subjects' difference from their reference that the noise fields remove."""
     atypicality: Array | None = None
     """For each image, its squared deformation over what the model expects: near 1 if typical, infinite for a stray."""
     history: tuple[float, ...] = ()
@@ -111,5 +117,9 @@ class FittedModel:
         if moved is not None:
             mean_map += Band(grid, moved.shape[1:], self.kernel, moved).interpolate(moved)
         covariance = torch.as_tensor(self.displacement_covariance).movedim((-2, -1), (0, 1)) / grid.scale**2
-        predicted = image_moments(Spline(template), grid, mean_map, covariance)[1]
+        stride = math.ceil((template.numel() / VARIANCE_POINTS) ** (1 / grid.dim))
+        level = Level.strided(grid, [(0, n - 1) for n in grid.shape], [stride] * grid.dim, [0.0] * grid.dim)
+        some: Any = (..., *[slice((n - 1) % stride // 2, None, stride) for n in grid.shape])
+        predicted = image_moments(Spline(template), grid, mean_map[some], covariance[some])[1]
+        predicted = predicted if stride == 1 else level.at_voxels(predicted).clamp_min_(0)
         return self.observed_variance, same_kind(predicted, self.template)

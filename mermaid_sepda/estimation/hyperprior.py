@@ -23,7 +23,6 @@ FIRST_DISPLACEMENT = 0.02
 """The rms displacement, in units, that is assumed before any registration: 3 mm in a brain."""
 LARGE_RESIDUAL = 0.015
 """A residual variance, as a share of the images' own, that could hide displacements of that size."""
-SMOOTHNESS = 1
 PROBES = 12
 """For the traces, whose error is then a small part of the sampling error of 32 subjects."""
 REACH = 10.0
@@ -43,7 +42,7 @@ class Hyperprior:
         """With given `fields`, those start with all of the variance."""
         dim, k = basis.grid.dim, basis.wavenumbers / basis.wavenumbers[1]
         shell = np.unique(np.round(2 * np.log2(k.clip(0.5))), return_inverse=True)[1]
-        shape = (1 + (k / 2) ** 2) ** (-(dim + SMOOTHNESS) / 2)
+        shape = (1 + (k / 2) ** 2) ** (-(dim + 1) / 2)  # Matern's of order 1/2: smoother ones understate ventricles
         shape *= FIRST_DISPLACEMENT**2 * np.prod(basis.knots) / shape.sum()
         shells, first = (
             torch.from_numpy(np.tile(x, dim)).to(basis.like.device) for x in (np.eye(shell.max() + 1)[:, shell], shape)
@@ -70,12 +69,12 @@ class Hyperprior:
         Deformation that a narrow prior leaves in the residual passes for noise, which narrows the prior further. So
         the stationary part shrinks only as far as the `residual` variance is small.
         """
-        prior, pulls = self.prior, self.prior.precision(moves.double())
+        prior, gradients = self.prior, self.prior.precision(moves.double())
         traces = (self.probes * prior.precision(recovered.double())).view(2, PROBES, -1).mean(1) * len(moves)
-        seen = self.shells @ (prior.variances * pulls.square().sum(0))
+        seen = self.shells @ (prior.variances * gradients.square().sum(0))
         floor = float(np.clip((residual / LARGE_RESIDUAL) ** 3, 1e-5, 1))
         variances = prior.variances * (_growth(seen, self.shells @ traces[0]) @ self.shells)
-        factors = prior.factors * _growth((pulls @ prior.factors.T).square().sum(), traces[1].sum()).sqrt()
+        factors = prior.factors * _growth((gradients @ prior.factors.T).square().sum(), traces[1].sum()).sqrt()
         return replace(self, prior=LowRankPrior(variances.clamp(self.first * floor, self.first * REACH**3), factors))
 
 

@@ -16,6 +16,7 @@ from ..noise.fields import FieldNoise
 from .carrying import carried_tensors, uncarried
 from .covariance import (
     BACKGROUND,
+    MOST_SUBJECTS,
     Fields,
     Sample,
     at_voxels,
@@ -23,6 +24,7 @@ from .covariance import (
     image_metric,
     measure,
     principal,
+    steadied,
 )
 from .dataset import LEAST_IMAGES, Dataset
 from .diagnostics import MOST_JUDGED, explained_variance
@@ -88,7 +90,8 @@ def register_flows(dataset: Dataset) -> tuple[Groupwise, Tensor, bool]:
 def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     state, excess, known = register_flows(dataset)
     grid, count, basis = dataset.grid, len(poses), state.scale.transform.basis
-    reference = (state if known else state.recentred(range(count), [1] * grid.dim)).references
+    some = evenly(range(count), MOST_SUBJECTS)
+    reference = (state if known else state.recentred(some, [1] * grid.dim)).references
     assert isinstance(reference, Tensor)
     template, momentum, drift_objective = template_and_drift(dataset, reference, dataset.momentum)
     measured, weight = measured_knots(dataset, reference, basis)
@@ -99,16 +102,22 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
     unseen = basis.vectors(posterior_draws(state), basis.at_knots)
     dataset.progress(0.9)
 
-    judges = held_out(count)
-    others = sorted(set(range(count)) - set(judges))
+    judges = [some[i] for i in held_out(len(some))]
+    others = sorted(set(some) - set(judges))
     centre = subjects[others].mean(0)
     training = Sample((subjects[others] - centre) / (len(others) - 1) ** 0.5, unseen, image_metric(state.hessian()))
     threshold = best_threshold(training, (subjects[judges] - centre) / (len(judges) * (1 + 1 / len(others))) ** 0.5)
     # What chance adds to an eigenvalue falls as the root of the number of subjects.
-    components, remainder = replace(training, subjects=subjects / (count - 1) ** 0.5).fields(
-        threshold * (len(others) / count) ** 0.5
+    components, remainder = replace(training, subjects=subjects[some] / (len(some) - 1) ** 0.5).fields(
+        threshold * (len(others) / len(some)) ** 0.5
     )
-    fields = torch.cat([components, remainder, basis.vectors(unseen_pose, basis.at_knots)])
+    fields = torch.cat(
+        [
+            components,
+            steadied(components, remainder, unseen, subjects, weight, training.metric),
+            basis.vectors(unseen_pose, basis.at_knots),
+        ]
+    )
     model = dataset.drift_model(momentum)
     found = learned_findings(model, basis, fields, weight, subjects, count - 1)
     hidden = at_voxels(basis, unseen).diagonal(0, -2, -1).mean(-1) * grid.scale**2
@@ -118,7 +127,9 @@ def learn_noise(dataset: Dataset, poses: Poses) -> Findings:
         limits=sd_limits(found.covariance.diagonal(0, -2, -1).mean(-1), hidden, counts, measured),
         template=template,
         state=state,
-        explained_variance=_explained(state, training, judges[:MOST_JUDGED], anatomy),
+        explained_variance=_explained(
+            state, torch.cat(training.fields(threshold)), training.metric, judges[:MOST_JUDGED], anatomy
+        ),
         atypicality=torch.maximum(_squared_z(subjects, torch.cat([subjects / count**0.5, unseen]), weight), excess),
         drift_objective=drift_objective,
         pose_sd=pose_variances.sqrt(),
@@ -204,11 +215,13 @@ def _squared_z(subjects: Fields, fields: Fields, weight: Tensor) -> Float[Tensor
     return (subjects.square().sum(1) * (weight / variance)).flatten(1).sum(1) / weight.sum()
 
 
-def _explained(state: Groupwise, training: Sample, judges: list[int], anatomy: Tensor) -> float:
-    """By the span of the other subjects."""
-    basis, (values, components) = state.scale.transform.basis, training.components
-    fields = measure(basis.vectors(anatomy[judges], basis.at_knots), training.metric)
-    shares = fields @ measure(components, training.metric).T / values
-    moves = shares @ basis.adjoint(components, basis.at_knots).flatten(1)
+def _explained(state: Groupwise, fields: Fields, metric: Tensor, judges: list[int], anatomy: Tensor) -> float:
+    """By the `fields` that the other subjects give."""
+    basis, rows = state.scale.transform.basis, measure(fields, metric)
+    own, gram = measure(basis.vectors(anatomy[judges], basis.at_knots), metric), (rows @ rows.T).double()
+    gram.diagonal().add_(TAIL * gram.diagonal().mean() + 1e-30)
+    moves = torch.linalg.solve(gram, (rows @ own.T).double()).T.to(own) @ basis.adjoint(fields, basis.at_knots).flatten(
+        1
+    )
     posed = (state.velocities - state.velocities.mean(0) - anatomy)[judges]
     return explained_variance(state, judges, posed, posed + moves)

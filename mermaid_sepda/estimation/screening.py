@@ -16,6 +16,10 @@ from .stack import ImageStack
 
 SAME, NEARLY_SAME = 1e-5, 0.02
 """A copy differs by rounding: under the first in standard deviations, or the second of the usual nearest distance."""
+SKETCH = 8
+"""Random projections of each image. Two distinct ones then come 50 times too near by a chance of under 1 in 10^12."""
+INTENSITY_KNOTS = 8
+"""Of a change of contrast: about two for each of background, fluid, grey and white matter."""
 SAMPLE = 48
 """Images from which the typical one is chosen. The mean of half of them has a twenty-fourth of one's variance."""
 UNUSUAL, POOR = 2.5, 0.3
@@ -27,7 +31,8 @@ MASK_FLAT, FLATTER = 0.8, 0.3
 UNLIKE = 0.3
 """Of the usual correlation inside the anatomy. The most extreme of 346 ageing brains keep more."""
 FAR_BETTER = 0.6
-"""A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch."""
+"""A mirror image or a change of contrast is taken as the cause if it leaves under this share of the mismatch.
+For an image that is still like its reference inside, a change of contrast must leave under the square of it."""
 SCATTERED = 0.25
 """If more of the subjects have large poses, none of them is a fit reference, and all are aligned to their mean."""
 UNDERSHOOT = 0.7
@@ -79,7 +84,7 @@ def typical(thumbnails: Thumbnails) -> Float[Tensor, "1 *points"]:
 def find_copies(images: Float[Tensor, "n *points"]) -> dict[int, int]:
     """Each image that repeats an earlier one, whatever its gain and offset, and that one."""
     rows = images.flatten(1)
-    directions = torch.from_numpy(np.random.default_rng(0).normal(size=(rows.shape[1], 8))).to(rows)
+    directions = torch.from_numpy(np.random.default_rng(0).normal(size=(rows.shape[1], SKETCH))).to(rows)
     sketches = ((rows - rows[:1]) @ directions).cpu().numpy() / directions.numel() ** 0.5
     tree = KDTree(sketches)
     nearest = tree.query(sketches, 2)[0][:, 1]
@@ -124,21 +129,25 @@ def find_strays(
     left, inside = resemblance(thumbnails, references, poses)
     usual_left, usual_inside = usual or (float(left.quantile(0.25)), float(inside.quantile(0.75)))
     least_inside, strays = UNLIKE * usual_inside if usual_inside > UNLIKE else -1.0, {}
-    for i in ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten().tolist():
-        # It is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
-        one, reference = thumbnails[[i]], references[[i if len(references) > 1 else 0]]
-        placings = torch.cat([poses[i : i + 1], _fitted(one, reference)])
-        placed = one[[0, 0]].placed(placings)
-        lefts, insides = resemblance(one[[0, 0]], reference, placings)
-        own, unlike = float(lefts.min()), bool(insides.max() < least_inside)
-        if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
-            strays[i] = "it is a mask or a label image"
-        elif _mirrored(one, reference) < min(FAR_BETTER * own - SLIGHT, _unusual(2 * usual_left)):
-            strays[i] = "it is upside down or mirrored"
-        elif min(_remapped(placed[[j]], reference) for j in (0, 1)) < FAR_BETTER ** (1 if unlike else 2) * own:
-            strays[i] = "it has another contrast"
-        elif unlike:
-            strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
+    doubtful = ((left > _unusual(usual_left)) | (inside < least_inside)).nonzero().flatten()
+    for some in doubtful.split(SAMPLE) if len(doubtful) else ():
+        # Each is judged at its best placing, or a shift would pass for a mirroring and a size for a contrast.
+        own, theirs = thumbnails[some], references[some] if len(references) > 1 else references
+        placings = poses[some], _fitted(own, theirs)
+        lefts, insides = (torch.stack(x) for x in zip(*[resemblance(own, theirs, x) for x in placings], strict=True))
+        placed, least, unlike = [own.placed(x) for x in placings], lefts.amin(0), insides.amax(0) < least_inside
+        odd, most = (least > _unusual(usual_left)) | unlike, (FAR_BETTER * least).clamp_max(_unusual(2 * usual_left))
+        mirrored = odd & _mirrored(own, theirs, most) if odd.any() else odd
+        for j, i in enumerate(some.tolist()):
+            remapped = min(_remapped(x[[j]], theirs[[j % len(theirs)]]) for x in placed)
+            if flatness(i) > MASK_FLAT > flatness(int(inside.argmax())) + FLATTER:
+                strays[i] = "it is a mask or a label image"
+            elif mirrored[j]:
+                strays[i] = "it is upside down or mirrored"
+            elif odd[j] and remapped < FAR_BETTER ** (1 if unlike[j] else 2) * least[j]:
+                strays[i] = "it has another contrast"
+            elif unlike[j]:
+                strays[i] = "it has another contrast" if inside[i] < -UNLIKE else "it does not show the same anatomy"
     return strays
 
 
@@ -169,18 +178,22 @@ def _fitted(thumbnails: Thumbnails, reference: Tensor) -> Poses:
     return thumbnails.aligned(reference, "affine", thumbnails.aligned(reference, "rigid"))
 
 
-def _mirrored(one: Thumbnails, reference: Tensor) -> float:
-    """The least that is left unexplained of any mirror image, once it is aligned."""
-    axes = range(1, one.values.dim())
+def _mirrored(thumbnails: Thumbnails, references: Tensor, most: Float[Tensor, " n"]) -> Tensor:
+    """Whether any mirror image of each, once it is aligned, leaves less than `most` unexplained."""
+    axes = range(1, thumbnails.values.dim())
     flips = list(chain.from_iterable(combinations(axes, count) for count in axes))
-    mirrors = Thumbnails(one.level, *[torch.cat([x.flip(f) for f in flips]) for x in (one.values, one.weight)])
-    return float(_unexplained(mirrors.placed(_fitted(mirrors, reference)), reference).min())
+    parts = (torch.cat([x.flip(flip) for flip in flips]) for x in (thumbnails.values, thumbnails.weight))
+    mirrors, theirs = (
+        Thumbnails(thumbnails.level, *parts),
+        torch.cat([references] * (len(flips) if len(references) > 1 else 1)),
+    )
+    return _unexplained(mirrors.placed(_fitted(mirrors, theirs)), theirs).view(len(flips), -1).amin(0) < most
 
 
 def _remapped(one: Thumbnails, reference: Tensor) -> float:
     """What is left unexplained of an image by the best broken line through the reference's intensities."""
-    values, knots = reference.flatten(), torch.arange(8).to(reference)
-    hats = (1 - ((values - values.min()) / (values.max() - values.min()) * 7 - knots[:, None]).abs()).relu()
+    values, knots = reference.flatten(), torch.arange(INTENSITY_KNOTS).to(reference)
+    hats = (1 - ((values - values.min()) / (values.max() - values.min()) * knots[-1] - knots[:, None]).abs()).relu()
     weighted = hats * one.weight.flatten()
     heights = torch.linalg.solve(weighted @ hats.T + 1e-3 * torch.diag(knots**0), weighted @ one.values.flatten())
     return float(_unexplained(one, (heights @ hats).view_as(reference)))
