@@ -2,8 +2,8 @@
 
     python -m demos.hands FOLDER [--out DIR]
 
-FOLDER holds hands-T.jpg and hands-R.jpg. The model is the paper's, a geodesic under the Sobolev kernel with squared
-differences, after an affine part. Figure 1 sets the stationary velocity of its earlier formulation beside that.
+FOLDER holds hands-T.jpg and hands-R.jpg. The model is the paper's, a geodesic under the Sobolev kernel with white
+noise, after an affine part. Figure 1 sets the stationary velocity of its earlier formulation beside that.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from PIL import Image
 import mermaid_sepda as sepda
 
 SPACING = 25 / 128, 20 / 128
-GEODESIC = {"kernel": sepda.SobolevKernel(), "similarity": "ssd"}
+ALPHAS = 3e4, 1e5, 1e6
+NOISE_SD = 0.05
 
 
 def show(block, match, name, field):
@@ -43,19 +44,19 @@ def show(block, match, name, field):
     for coordinate in match.map:
         axes[6].contour(coordinate, np.arange(-10, 40) / 30, colors="k", linewidths=0.5, linestyles="solid")
     block.colorbar(drawn, shrink=0.8)
-    block.suptitle(f"{match.kind.capitalize()} velocity")
+    block.suptitle(f"{match.kind.capitalize()} flow")
 
 
 def main(folder, out):
     source, target = (np.float32(Image.open(folder / f"hands-{role}.jpg")) / 255 for role in "TR")
-    match = sepda.register(source, target, SPACING, **GEODESIC)
+    model = {"kernel": sepda.SobolevKernel(), "noise_sd": NOISE_SD}
+    match, *others = (sepda.register(source, target, SPACING, alpha=alpha, **model) for alpha in ALPHAS)
     flow = sepda.register(source, target, SPACING, similarity="ssd", transform="stationary")
     first = Figure((20, 6.6), layout="constrained")
     left, right = first.subfigures(1, 2)
     show(left, match, "initial momentum", match.momentum)
     show(right, flow, "displacement", flow.map - np.array(np.meshgrid(*flow.grid.axes, indexing="ij")))
 
-    others = [sepda.register(source, target, SPACING, alpha=match.alpha * x, **GEODESIC) for x in (10, 100)]
     posteriors = [sepda.posterior(fit) for fit in (match, *others)]
     second = Figure((11, 5.8), layout="constrained")
     spectrum, ellipses = second.subplots(1, 2)

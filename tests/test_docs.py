@@ -39,6 +39,7 @@ def files(tmp_path_factory):
     io.write_image(home / "mask.nii.gz", io.read_image(home / "template.nii.gz").data > 5, GEOMETRY, labels=True)
     visits = [f"template.nii.gz,scans/sample_{i:04}.nii.gz,1" for i in range(SUBJECTS)]
     (home / "visits.csv").write_text("\n".join(["baseline,followup,years", *visits]))
+    (home / "pairs.csv").write_text("source,target\nmoving.nii.gz,fixed.nii.gz\n")
     (home / "points.csv").write_text("name,col,row\nfront,30,22\nback,36,41\n")
     practice_study.main(home / "study")
     return home

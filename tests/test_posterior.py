@@ -11,7 +11,6 @@ from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
 from mermaid_sepda.solvers.eigensolver import eigenpairs
-from mermaid_sepda.uncertainty import woodbury
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import Unfolding
 from tests.registration_cases import DEFORMATIONS, FLAT, SOLID, believed, known, matched, voxels, whitened_stage
@@ -70,12 +69,10 @@ def test_rank_follows_the_tolerance():
     assert ranks[0] < ranks[1] < believed().woodbury.hessian.size
 
 
-@pytest.mark.parametrize(("dtype", "probes"), [(np.float32, 1024), (np.float64, 1024), (np.float32, 600)])
-def test_low_rank_covariance_matches_a_dense_float64_one(dtype, probes, monkeypatch):
-    monkeypatch.setattr(woodbury, "PROBES", probes)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_low_rank_covariance_matches_a_dense_float64_one(dtype):
     case, options = known(), {"alpha": 1e5, "noise_sd": 0.02}
     post = sepda.posterior(sepda.register(case.source.astype(dtype), case.target, **options))
-    assert (post.woodbury.hessian.size > probes) == (probes == 600)
     exact = sepda.register(case.source.astype(float), case.target, **options)
     hessian = Hessian(exact.stage)
     eye = torch.eye(hessian.size).double()

@@ -187,12 +187,12 @@ def posterior(
     slopes = own if "noise" in match.given else shared_slopes(stage.state, patches)
     model = torch.zeros_like(patches.mean(own[0])) if "noise" in match.given else model_variance(stage.state, patches)
     used = _resolved_modes(stage, bool(match.given))
-    woodbury = _low_rank(Hessian(stage, slopes, used), tolerance, generator := seeded(seed), report)
+    woodbury = _low_rank(Hessian(stage, slopes, used), tolerance, seeded(seed), report)
     gradient = stage.deformation.truncated(stage.state.gradient, used)
     if "prior" in match.given and woodbury.distance_to_mode(gradient) > FAR_FROM_MODE:
         raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
     coarse, band = (
-        woodbury.covariance(generator, lambda share: report(0.7 + 0.3 * share)).to(mode),
+        woodbury.covariance(lambda share: report(0.7 + 0.3 * share)).to(mode),
         woodbury.hessian.band,
     )
     unresolved = unresolved_variance(stage, used, slopes, band.read(coarse, stage.images.level.axes), patches)

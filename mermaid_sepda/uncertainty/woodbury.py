@@ -8,7 +8,7 @@ and the map has J (I + H)^-1 J^T. That is summed as squares, so nothing cancels 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +18,8 @@ from torch import Tensor
 from ..parallel import in_order
 from .hessian import Hessian
 
-PROBES = 3072
-"""With more unknowns than this, standard deviations are within 4% of the exact ones."""
 ROWS = 128
-"""Probes in one task."""
+"""Of the square root, in one task."""
 
 
 @dataclass(frozen=True)
@@ -39,34 +37,21 @@ class Woodbury:
         """The covariance's square root, which turns white noise into posterior draws."""
         return rows + (rows @ self.vectors.mT * ((1 + self.values).rsqrt() - 1)) @ self.vectors
 
-    def covariance(self, generator: torch.Generator, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
+    def covariance(self, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
         like, dim = self.values, len(self.hessian.cells)
         total = self.values.new_zeros(dim, dim, *self.hessian.cells, dtype=torch.float64)
-        count = min(PROBES, self.hessian.size)
-        tasks = ((rows.to(like),) for rows in self._probes(count, generator))
+        count = self.hessian.size
+        tasks = zip(torch.eye(count).to(like).split(ROWS))
         for done, part in enumerate(in_order(self._squares, tasks, math.ceil(count / ROWS), like), 1):
             total += part
             progress(min(1.0, done * ROWS / count))
         return total
 
-    def _squares(self, probes: Tensor) -> Float[Tensor, "d d *cells"]:
+    def _squares(self, rows: Tensor) -> Float[Tensor, "d d *cells"]:
         dim = len(self.hessian.cells)
-        total = probes.new_zeros(dim, dim, *self.hessian.cells)
-        for fields in self.hessian.fields(self.root(probes)):
+        total = rows.new_zeros(dim, dim, *self.hessian.cells)
+        for fields in self.hessian.fields(self.root(rows)):
             for field in fields:
                 total.addcmul_(field[:, None], field)
         return total
-
-    def _probes(self, count: int, generator: torch.Generator) -> Iterator[Tensor]:
-        """`count` rows whose outer products add up to the identity: exactly if they are enough, else on average.
-
-        Each unknown enters one row, with a random sign. They are dealt back and forth from the longest wave down, so
-        that only faint ones share a row with strong ones.
-        """
-        of_affine, of_modes = self.hessian.stage.deformation.split(torch.arange(self.hessian.size)[None])
-        turns = torch.cat([of_affine[0], of_modes[0].T.flatten()]).argsort()
-        lap, seat = turns // count, turns % count
-        owners = torch.where(lap % 2 == 0, seat, count - 1 - seat)
-        signs = 2 * torch.randint(2, owners.shape, generator=generator) - 1
-        return ((owners == rows[:, None]) * signs for rows in torch.arange(count).split(ROWS))
