@@ -17,7 +17,7 @@ from PIL import Image
 import mermaid_sepda as sepda
 
 SPACING = 25 / 128, 20 / 128
-ALPHAS = 3e4, 1e5, 1e6
+ALPHAS = 1e5, 3e5, 1e6
 NOISE_SD = 0.05
 
 

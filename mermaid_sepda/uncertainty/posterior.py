@@ -66,8 +66,8 @@ class Posterior:
     def __init__(self, match: Registration, error: MapError, resolved: Tensor, shared_edges: float) -> None:
         self.match, self.grid, self.woodbury, self._error = match, match.grid, error.woodbury, error
         self._map, (unresolved, model) = error.centre, (sd for _, sd in error.fields)
+        resolved.diagonal().add_((unresolved.square() + model.square())[..., None])
         total = _positive(resolved)
-        total.diagonal(dim1=-2, dim2=-1).add_((unresolved.square() + model.square())[..., None])
         if error.offset is not None:
             offset = error.offset.movedim(0, -1)
             total.addcmul_(offset[..., None], offset[..., None, :])
@@ -108,16 +108,7 @@ class Posterior:
             votes.scatter_add_(0, nearest(index, points)[None], inside(self.grid.shape, points)[None].to(votes))
         votes /= count
         if (share := (torch.as_tensor(self.model_sd) / torch.as_tensor(self.sd)).square()).any():
-            match, target = self.match, self.match.pair.target
-            if match.similarity in ("robust", "ssd"):
-                example = (
-                    torch.as_tensor(match.source) * match.gain
-                    + match.offset
-                    - (t := torch.as_tensor(match.target)).mean()
-                ) / t.std()
-                votes = weighed(votes, index, example, (t - t.mean()) / t.std(), share)
-            else:
-                votes = weighed(votes, votes.argmax(0), target, target, share)
+            votes = self._weighed(votes, index, share)
         votes[values == 0] += (1 - votes.sum(0)).relu_()
         return same_kind(values, labels), same_kind(votes, labels)
 
@@ -151,6 +142,16 @@ class Posterior:
         centres, lengths, directions, matrices = (self._out(part) for part in parts)
         return Ellipses(centres, lengths, directions, matrices, level)
 
+    def _weighed(self, votes: Tensor, index: Tensor, share: Tensor) -> Tensor:
+        """The source shows what its labels look like if one line relates the images, and otherwise the target does."""
+        match, target = self.match, torch.as_tensor(self.match.target)
+        if match.similarity in ("robust", "ssd"):
+            example = torch.as_tensor(match.source) * match.gain + match.offset
+        else:
+            example, index = target, votes.argmax(0)
+        sd, mean = torch.std_mean(target)
+        return weighed(votes, index, (example - mean) / sd, (target - mean) / sd, share)
+
     def _labels(self, labels: Array) -> Tensor:
         image = as_labels(labels, self.grid.shape, self._map.device)
         if (count := len(image.unique())) > MAX_LABELS:
@@ -173,7 +174,8 @@ def posterior(
     """The Laplace approximation at a converged registration.
 
     Eigenvalues of the Hessian below `tolerance` are dropped, which overstates a variance by at most about that share.
-    With `around`, another map of the same images, the result describes the error of that map instead.
+    With `around`, another map `[d, *grid]` of the same images in units, the result describes the error of that map
+    instead. `seed` is that of the randomised eigensolver, and `progress` is called with the share that is done.
     """
     if not isinstance(match, Registration):
         raise InputError(f"posterior takes the result of register, not {type(match).__name__}.")
