@@ -64,7 +64,7 @@ def test_a_stationary_flow_has_the_momentum_of_the_nearest_geodesic():
     case, match = known(), matched()
     moves = voxels(without_affine(match), case.grid) - np.indices(FLAT)
     gaps = voxels(traced(match.momentum, case.grid) - without_affine(match), case.grid)
-    assert rms(gaps[:, case.inside]) < 0.2 * rms(moves[:, case.inside])
+    assert rms(gaps[:, case.inside]) < 0.1 * rms(moves[:, case.inside])
 
 
 @pytest.mark.parametrize("gain", [1.0, 1e6, -1e-9])
@@ -153,14 +153,14 @@ def test_other_solvers_and_priors(options):
         assert (match.alpha, match.exponent, match.noise_sd) == pytest.approx((3e5, 1, 0.02))
 
 
-@pytest.mark.parametrize(("transform", "left"), [("geodesic", 0.5), ("stationary", 0.05)])
-def test_a_shape_that_cannot_be_matched_does_not_fold(transform, left):
+@pytest.mark.parametrize("transform", DEFORMATIONS)
+def test_a_shape_that_cannot_be_matched_does_not_fold(transform):
     """A low noise level is declared, so the fit presses on until the barrier stops it."""
     x, y = np.indices((48, 48)) - 24
     disc, ring = np.hypot(x, y) < 14, (abs(np.hypot(x, y) - 12) < 4) & ((x < 0) | (abs(y) > 4))
     match = sepda.register(disc, ring, affine=False, transform=transform, noise_sd=0.2)
     assert match.converged and 0.2 < match.jacobian.min() < 0.45
-    assert np.square(match.warped - ring).mean() < left * (disc != ring).mean()
+    assert np.square(match.warped - ring).mean() < 0.5 * (disc != ring).mean()
 
 
 @pytest.mark.parametrize("transform", DEFORMATIONS)

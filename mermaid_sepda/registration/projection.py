@@ -16,12 +16,12 @@ from .stage import Stage
 
 SIZE = 0.02
 """In units: the prior's standard deviation of the longest wave, as of an anatomical deformation."""
-ACCURACY = 0.003
-"""In voxels. A mode is used as far as it brings the geodesic this much nearer."""
-BACKGROUND = 0.01
+ACCURACY = 0.03
+"""In voxels. A mode is used as far as it brings the geodesic this much nearer. Less is ill-conditioned."""
+BACKGROUND = 0.001
 """The weight of places without edges, where the map is only an extrapolation and need not be periodic."""
-ROUNDS, STEPS = 2, 15
-"""The gap to the finely traced geodesic is measured before each round. More steps gain under a hundredth of a voxel."""
+ROUNDS, STEPS = 2, 25
+"""The gap to the finely traced geodesic is measured before each round."""
 
 
 def nearest_momentum(stage: Stage, kernel: Kernel) -> Float[Tensor, "d *grid"]:
