@@ -88,10 +88,10 @@ def mermaid_product_seconds(source, momentum):
 
 def dense_covariance(post):
     """`post.covariance` without a low-rank step or probes: the Hessian in full, inverted in float64."""
-    hessian = post.woodbury.hessian
+    hessian, scale = post.woodbury.hessian, post.woodbury.prior_scale
     matrix = (hessian @ torch.eye(hessian.size).to(hessian.stage.unknowns)).double()
     values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
-    root = (vectors * (1 + values).rsqrt()).mT.contiguous().to(hessian.stage.unknowns)
+    root = (vectors * ((scale + values).sqrt() / (1 + values))).mT.contiguous().to(hessian.stage.unknowns)
     cells = sum(torch.einsum("ni...,nj...->ij...", part, part).double() for part in hessian.fields(root))
     voxels = separable.apply([m.double() for m in hessian.to_points], cells).movedim((0, 1), (-2, -1))
     return voxels.cpu().numpy() * post.grid.scale**2

@@ -10,6 +10,7 @@ from benchmarks import pair_cases
 from benchmarks.real_pairs import calibration, in_voxels
 from mermaid_sepda.geometry.overlap import label_overlap
 from mermaid_sepda.uncertainty import posterior as laplace
+from mermaid_sepda.uncertainty.woodbury import Woodbury
 from tests.registration_cases import FLAT, believed, known, matched, read, voxels
 from tests.test_posterior import distances
 
@@ -31,6 +32,15 @@ def test_edges_that_are_only_noise_do_not_count(monkeypatch):
     monkeypatch.setattr(laplace, "shared_slopes", lambda state, _: state.slopes[0])
     ours, plain = (distances(x, case.truth, case.inside).mean() for x in (post, sepda.posterior(match)))
     assert post.shared_edges < 0.8 and ours < 0.9 * plain
+
+
+def test_the_prior_is_widened_where_the_fit_has_followed_the_sources_noise(data, monkeypatch):
+    case = pair_cases.hard_pairs()["lesion in the source"]
+    match = sepda.register(case.source, case.target)
+    post = sepda.posterior(match)
+    monkeypatch.setattr(Woodbury, "calibrated", lambda self: self)
+    assert post.prior_scale > 1.2
+    assert covered(post, case.truth, case.where) > 0.85 > covered(sepda.posterior(match), case.truth, case.where)
 
 
 def test_displacement_finer_than_the_modes_is_counted(monkeypatch):

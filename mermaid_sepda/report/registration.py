@@ -131,7 +131,7 @@ def add_posterior(
     findings = {"Displacement SD": f"median {median:.3g}, largest {largest:.3g} {geometry.unit}, over the anatomy"}
     figures = {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}
     figures |= {f"median_{x}": float(np.median(plain(getattr(post, x))[region])) for x in ("model_sd", "unresolved_sd")}
-    return findings, figures | {"shared_edges": post.shared_edges}
+    return findings, figures | {"shared_edges": post.shared_edges, "prior_scale": post.prior_scale}
 
 
 def add_landmarks(

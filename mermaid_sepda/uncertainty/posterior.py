@@ -61,6 +61,7 @@ class Posterior:
         unresolved_sd: The part of `sd` that is finer than the modes of the Laplace covariance.
         eigenvalues: `[rank]`, of the prior-preconditioned Hessian, largest first.
         shared_edges: The share of the source's information that the target's edges bear out.
+        prior_scale: The factor of the prior's variance that the half-decided directions show.
     """
 
     def __init__(self, match: Registration, error: MapError, resolved: Tensor, shared_edges: float) -> None:
@@ -76,7 +77,7 @@ class Posterior:
         self.sd = self._out(total.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt())
         self.unresolved_sd, self.model_sd = (self._out(sd * self.grid.scale) for sd in (unresolved, model))
         self.eigenvalues = self._out(error.woodbury.values)
-        self.shared_edges = shared_edges
+        self.shared_edges, self.prior_scale = shared_edges, error.woodbury.prior_scale
 
     def __repr__(self) -> str:
         return f"Posterior(shape={self.grid.shape}, rank={len(self.eigenvalues)})"
@@ -190,8 +191,9 @@ def posterior(
     model = torch.zeros_like(patches.mean(own[0])) if "noise" in match.given else model_variance(stage.state, patches)
     used = _resolved_modes(stage, bool(match.given))
     woodbury = _low_rank(Hessian(stage, slopes, used), tolerance, seeded(seed), report)
-    gradient = stage.deformation.truncated(stage.state.gradient, used)
-    if "prior" in match.given and woodbury.distance_to_mode(gradient) > FAR_FROM_MODE:
+    if "prior" not in match.given:
+        woodbury = woodbury.calibrated()
+    elif woodbury.distance_to_mode(stage.deformation.truncated(stage.state.gradient, used)) > FAR_FROM_MODE:
         raise ConvergenceError("The solver stalled far from the optimum, so the fit has no posterior: raise alpha.")
     coarse, band = (
         woodbury.covariance(lambda share: report(0.7 + 0.3 * share)).to(mode),

@@ -5,11 +5,14 @@ With H = V^T diag(l) V, the Woodbury identity gives the whitened unknowns the co
     (I + H)^-1 = V^T diag(1 / (1 + l)) V + (I - V^T V),
 
 and the map has J (I + H)^-1 J^T. That is summed as squares, so nothing cancels where the images say most.
+
+If the true deformation has `prior_scale` times the prior's variance, the error of the fit has the variance
+(prior_scale + l) / (1 + l)^2 in place of 1 / (1 + l).
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -20,6 +23,12 @@ from .hessian import Hessian
 
 ROWS = 128
 """Of the square root, in one task."""
+HALF_DECIDED = 0.2, 5.0
+"""Eigenvalues for which both the prior and the images matter, so that the prior's scale shows and counts."""
+LEAST_DIRECTIONS = 20
+"""Fewer give that scale to no better than a third."""
+PRIOR_SCALES = 0.7, 3.0
+"""Bounds on it. It may shrink the prior only a little, since too small an ellipse is the worse error."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +36,28 @@ class Woodbury:
     hessian: Hessian
     values: Float[Tensor, " rank"]
     vectors: Float[Tensor, "rank size"]
+    prior_scale: float = 1.0
+
+    def calibrated(self) -> "Woodbury":
+        """With the likeliest scale of the prior, judged on the directions that the images only half decide."""
+        half = (self.values > HALF_DECIDED[0]) & (self.values < HALF_DECIDED[1])
+        if half.sum() < LEAST_DIRECTIONS:
+            return self
+        stage = self.hessian.stage
+        values, seen = self.values[half], (self.vectors @ (stage.unknowns[0] / stage.sd))[half].square()
+        choices = torch.linspace(*PRIOR_SCALES, 24).to(values)[:, None]
+        expected = values * (1 + choices * values) / (1 + values).square()
+        return replace(self, prior_scale=float(choices[(expected.log() + seen / expected).sum(1).argmin()]))
 
     def distance_to_mode(self, gradient: Float[Tensor, "1 size"]) -> float:
         """How far a Newton step would move the fit, in posterior standard deviations for each degree of freedom."""
-        step = self.root(gradient * self.hessian.stage.sd)
+        step = replace(self, prior_scale=1.0).root(gradient * self.hessian.stage.sd)
         return float((step.square().sum() / (1 + (self.values / (1 + self.values)).sum())).sqrt())
 
     def root(self, rows: Float[Tensor, "n size"]) -> Float[Tensor, "n size"]:
         """The covariance's square root, which turns white noise into posterior draws."""
-        return rows + (rows @ self.vectors.mT * ((1 + self.values).rsqrt() - 1)) @ self.vectors
+        outside, along = float(self.prior_scale**0.5), (self.prior_scale + self.values).sqrt() / (1 + self.values)
+        return outside * rows + (rows @ self.vectors.mT * (along - outside)) @ self.vectors
 
     def covariance(self, progress: Callable[[float], None]) -> Float[Tensor, "d d *cells"]:
         """Of the map at each of the Hessian's cells, in squared units and float64."""
