@@ -10,6 +10,7 @@ from dataclasses import fields
 from itertools import starmap
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -89,7 +90,7 @@ def read_pair_table(path: Path, shared: dict[str, Path]) -> dict[str, PairFiles]
         texts = {field.name: text for field in fields(PairFiles) if (text := cells[field.name].get(line))}
         files = PairFiles(**shared | {role: file_named(table, line, text) for role, text in texts.items()})
         name = cells["name"].get(line) or f"{number:04}_{stem_of(files.source)}"
-        name = re.sub(r"[^\w-]+", "_", name)[:100]
+        name = re.sub(r"[^\w-]+", "_", normalize("NFC", name))[:60]
         if name.casefold() in taken:
             raise InputError(f"{path}, line {line}: the name {name} repeats that of an earlier pair.")
         taken.add(name.casefold())

@@ -92,6 +92,8 @@ def register(
     known, counted = _mask(source_mask, "source_mask", fixed), _mask(mask, "mask", fixed)
     push = None if momentum is None else as_tensor(momentum, "momentum", fixed, (grid.dim, *grid.shape)).detach()
     _check(alpha, noise_sd, solver, iterations)
+    if not isinstance(spectrum, Spectrum | None):
+        raise InputError(f"spectrum must be a Spectrum, not {type(spectrum).__name__}.")
     if alpha is not None and spectrum is not None:
         raise InputError("alpha does not go with a spectrum: they replace each other.")
     kind = _kind(transform, affine, {"kernel": kernel, "alpha": alpha, "momentum": momentum})
