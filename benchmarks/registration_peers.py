@@ -33,7 +33,7 @@ def eigsh():
         found = eye - rows.T * (values / (1 + values)) @ rows
         return float(torch.linalg.matrix_norm(found - torch.linalg.inv(eye + dense), 2))
 
-    scale = match.stage.sd
+    scale = hessian.stage.sd
     pairs, ours = timed(lambda: eigenpairs(hessian.__matmul__, scale, 0.3, torch.Generator().manual_seed(0)), 3)
     exact = torch.linalg.eigvalsh(dense)
     rank = int((exact / (1 + exact) > error(*pairs)).sum())
@@ -48,7 +48,7 @@ def against_ants(sources, targets):
     seconds, mismatch = np.median([(time, squared_difference(pair, map)) for pair, (map, time) in found], 0)
     print(f"ANTs: median {seconds:.3f} s, mean squared difference {mismatch:.5f}")
     sepda.register(sources[0], targets[0], tolerance=1)
-    for tolerance in (0.001, 0.01, 0.3):
+    for tolerance in (0.004, 0.03, 0.3):
         ours = []
         for source, target in zip(sources, targets, strict=True):
             match, time = timed(partial(sepda.register, source, target, tolerance=tolerance))

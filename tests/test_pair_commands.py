@@ -208,6 +208,14 @@ def test_a_table_of_pairs_resumes_and_puts_the_doubtful_first(home, tmp_path, mo
     assert set(record(tmp_path)["files"]) == set(contents(tmp_path)) - {"result.json"}
 
 
+def test_a_table_of_pairs_with_error_bars_can_be_run_again(home, tmp_path):
+    (home / "one.csv").write_text(f"source,target\ntemplate.nii.gz,{FIRST}\n")
+    for again in ([], ["--overwrite"]):
+        sepda_command("uncertainty", "--pairs", "one.csv", "--out", tmp_path, *again)
+    sd = sepda.load_result(tmp_path / "pairs/0001_template").image("displacement_sd")
+    assert sd.min() < float(rows(tmp_path / "pairs.csv")[0]["median_sd"]) < np.median(sd)
+
+
 def test_a_pair_that_matches_far_less_well_than_the_others_is_marked():
     table = [{"state": "converged", "likeness": x} for x in (0.8, 0.82, 0.78, 0.55, 0.85, 0.81, 0.76, 0.79)]
     ranked = many_pairs._ranked([*table, {"state": "not converged", "likeness": 0.9}])

@@ -50,7 +50,7 @@ def run(folder: ResultFolder, job: Job, table: Path, shared: dict[str, Path], sc
     """`shared` are the files that options name. They serve each row that has none of its own."""
     pairs = read_pair_table(table, shared)
     paths = [table, job.settings.path, *(path for files in pairs.values() for path in vars(files).values())]
-    if not folder.begin(paths, ["pairs.csv", *(f"pairs/{name}/*" for name in pairs)]):
+    if not folder.begin(paths, ["pairs.csv", *(f"pairs/{name}/*.*" for name in pairs)]):
         return
     kept = folder.progress(digest_files(dict.fromkeys(file for path in paths if path for file in files_of(path))))
     marks = {name: kept / f"{i}.npz" for i, name in enumerate(pairs)}
