@@ -98,8 +98,8 @@ def dense_covariance(post):
 
 
 def worst_sd_error(post, foreground):
-    """Over the foreground and the axes, of the low-rank part alone: the unresolved part would only dilute it."""
-    ours = np.diagonal(post.covariance, 0, -2, -1) - post.unresolved_sd[..., None] ** 2
+    """Over the foreground and the axes, of the low-rank part alone: the other parts would only dilute it."""
+    ours = np.diagonal(post.covariance, 0, -2, -1) - (post.unresolved_sd**2 + post.model_sd**2)[..., None]
     return float(abs(np.sqrt(ours / np.diagonal(dense_covariance(post), 0, -2, -1)) - 1)[foreground].max())
 
 

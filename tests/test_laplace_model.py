@@ -24,8 +24,9 @@ def found(pair, index=0):
 def test_the_model_gives_what_register_and_posterior_give(options):
     case, pair = known(), run(compute_inverse_map=True, **options)
     post = sepda.posterior(pair, spacing=1)
-    assert rms(voxels(found(pair) - believed().map, case.grid)[:, case.inside]) < 0.01
-    np.testing.assert_allclose(post.sd.numpy()[case.inside], believed().sd[case.inside], rtol=0.1)
+    direct = believed(transform="geodesic")
+    assert rms(voxels(found(pair) - direct.map, case.grid)[:, case.inside]) < 0.01
+    np.testing.assert_allclose(post.sd.numpy()[case.inside], direct.sd[case.inside], rtol=0.1)
     np.testing.assert_array_equal(pair.get_inverse_map()[0], post.match.inverse_map)
     assert np.std(pair.get_warped_image()[0, 0].numpy() - case.target) < 0.035
 
@@ -33,6 +34,20 @@ def test_the_model_gives_what_register_and_posterior_give(options):
 @pytest.mark.parametrize("name", ["epdiff_laplace", "epdiff_laplace_sobolev"])
 def test_example_settings_run(name):
     assert known().error(found(run(sepda.example_settings(name)))) < 0.15
+
+
+@pytest.mark.parametrize("similarity", ["auto", "mi"])
+def test_another_contrast_is_matched_by_the_likelihood_named(similarity):
+    case, params = known(), settings("epdiff_laplace", laplace={"similarity": similarity})
+    folded = np.minimum(case.target, 1.2 - case.target) * 2
+    pair = register(case.source[None], folded[None], np.array(case.grid.step), params)
+    assert pair.opt.optimizer.model.matches[0].similarity == {"auto": "multimodal"}.get(similarity, similarity)
+    assert case.error(found(pair)) < 0.3
+
+
+def test_a_rigid_run_has_no_momentum():
+    model = run(sections={"laplace": {"transform": "rigid"}}).opt.optimizer.model
+    assert not model.m.any() and float(torch.linalg.det(model.affine.detach())) == pytest.approx(1, abs=1e-5)
 
 
 def test_volumes():
@@ -70,6 +85,7 @@ def test_an_unfinished_run_warns_and_has_no_posterior():
     ("sections", "message"),
     [
         ({"laplace": {"alfa": 1}}, 'Did you mean "alpha"'),
+        ({"laplace": {"transform": "stationary"}}, "laplace.transform"),
         ({"laplace": {"alpha": -1}}, "laplace.alpha"),
         ({"laplace": {"solver": "adam"}}, "gauss_newton"),
         ({"laplace": {"prior": "sobolev", "operator": [0, 1, 1]}}, "laplace.operator"),

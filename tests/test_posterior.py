@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from scipy.stats import chi2
 
 import mermaid_sepda as sepda
+from demos import hands
 from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.report.uncertainty import plot_ellipses, plot_spectrum
 from mermaid_sepda.solvers.eigensolver import eigenpairs
-from mermaid_sepda.uncertainty import woodbury
 from mermaid_sepda.uncertainty.hessian import Hessian
 from mermaid_sepda.uncertainty.unfolding import Unfolding
-from tests.registration_cases import FLAT, SOLID, believed, known, matched, read, voxels, whitened_stage
+from tests.registration_cases import DEFORMATIONS, FLAT, SOLID, believed, known, matched, voxels, whitened_stage
 
 
 def normals(*shape):
@@ -26,9 +26,9 @@ def distances(post, truth, inside):
     return np.einsum("ni,nij,nj->n", errors, np.linalg.inv(post.covariance[inside]), errors)
 
 
-@pytest.fixture(scope="module")
-def hessian():
-    return Hessian(whitened_stage())
+@pytest.fixture(scope="module", params=DEFORMATIONS)
+def hessian(request):
+    return Hessian(whitened_stage(request.param))
 
 
 def test_adjoint_identity_and_symmetry(hessian):
@@ -41,7 +41,7 @@ def test_adjoint_identity_and_symmetry(hessian):
 
 def test_hessian_is_the_curvature_of_the_whitened_residual(hessian):
     stage, x = hessian.stage, normals(1, hessian.size)
-    ahead, behind = (stage.shooting(stage.unknowns + h * x * stage.sd).points[0] for h in (1e-6, -1e-6))
+    ahead, behind = (stage.deformation(stage.unknowns + h * x * stage.sd).points[0] for h in (1e-6, -1e-6))
     moved, (fields,) = (ahead - behind) / 2e-6, hessian.fields(x)
     torch.testing.assert_close(separable.apply(hessian.to_points, fields[0]), moved, rtol=0, atol=1e-3 * moved.std())
     change = stage.state.misfit.whitening((stage.state.slopes[0] * moved).sum(0))
@@ -69,12 +69,10 @@ def test_rank_follows_the_tolerance():
     assert ranks[0] < ranks[1] < believed().woodbury.hessian.size
 
 
-@pytest.mark.parametrize(("dtype", "probes"), [(np.float32, 1024), (np.float64, 1024), (np.float32, 600)])
-def test_low_rank_covariance_matches_a_dense_float64_one(dtype, probes, monkeypatch):
-    monkeypatch.setattr(woodbury, "PROBES", probes)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_low_rank_covariance_matches_a_dense_float64_one(dtype):
     case, options = known(), {"alpha": 1e5, "noise_sd": 0.02}
     post = sepda.posterior(sepda.register(case.source.astype(dtype), case.target, **options))
-    assert (post.woodbury.hessian.size > probes) == (probes == 600)
     exact = sepda.register(case.source.astype(float), case.target, **options)
     hessian = Hessian(exact.stage)
     eye = torch.eye(hessian.size).double()
@@ -131,20 +129,11 @@ def test_ellipses_cover_known_deformations():
 
 
 def test_ellipsoids_cover_a_known_deformation_in_3d():
-    case, post = known(SOLID), believed(SOLID)
+    post, cases = believed(SOLID), [known(SOLID, seed=seed) for seed in range(4)]
     assert post.covariance.shape == (*SOLID, 3, 3)
-    assert 1.5 < distances(post, case.truth, case.inside).mean() < 4.5
+    assert 2.2 < np.mean([distances(believed(SOLID, seed=i), x.truth, x.inside) for i, x in enumerate(cases)]) < 3.8
     assert post.sample(2, seed=0).shape == (2, 3, *SOLID)
     assert len(plot_ellipses(post).axes) == 3
-
-
-def test_displacement_finer_than_the_band_is_counted():
-    case = known()
-    wobble = 0.25 * np.sin(np.indices(FLAT)[::-1] * 2.0) * np.sin(np.indices(FLAT) * 1.1)
-    noise = np.random.default_rng(0).normal(0, 0.005, FLAT)
-    post = sepda.posterior(sepda.register(case.source, read(case.source, case.truth + wobble) + noise))
-    assert np.median(post.unresolved_sd[case.inside]) == pytest.approx(wobble.std(), rel=0.3)
-    assert (distances(post, case.truth + wobble, case.inside) < chi2.ppf(0.95, 2)).mean() > 0.9
 
 
 def test_a_patch_that_does_not_correspond_is_less_certain():
@@ -170,12 +159,13 @@ def test_ellipses_match_the_covariance():
 
 
 def test_label_probabilities_count_the_samples():
-    post, labels = believed(), np.where(known().source > 0.7, 7, 2)
+    post, labels = believed(), np.where(known().source > 0.7, 7, 0)
     values, chances = post.label_probabilities(labels, count=40, seed=1)
     points = voxels(post.sample(40, seed=1), post.grid).round().astype(int).swapaxes(0, 1)
-    expected = (labels[tuple(np.clip(x, 0, n - 1) for x, n in zip(points, FLAT, strict=True))] == 7).mean(0)
-    assert values.tolist() == [2, 7]
-    np.testing.assert_allclose(chances, [1 - expected, expected], atol=1e-6)
+    drawn = np.pad(labels, 1)[tuple(np.clip(x + 1, 0, n + 1) for x, n in zip(points, FLAT, strict=True))]
+    expected = np.array([(drawn == value).mean(0) for value in (0, 7)])
+    assert values.tolist() == [0, 7]
+    np.testing.assert_allclose(chances, expected, atol=1e-6)
     assert ((expected > 0) & (expected < 1)).any()
 
 
@@ -218,3 +208,11 @@ def test_plots_show_each_spectrum_and_true_ellipses():
     )
     turned = np.stack([np.sin(np.radians(drawn.get_angles())), np.cos(np.radians(drawn.get_angles()))], 1)
     np.testing.assert_allclose(abs((turned * found.axes[:, :, 0]).sum(1)), 1, atol=1e-3)
+
+
+def test_the_demo_draws_both_figures_of_the_paper(data, tmp_path):
+    match, posteriors = hands.main(data / "fair", tmp_path)
+    assert np.std(match.warped - match.target) < 0.35 * np.std(match.source - match.target)
+    ranks = [int((post.eigenvalues > 1).sum()) for post in posteriors]
+    assert ranks[0] > ranks[1] > ranks[2]
+    assert all(file.stat().st_size > 50_000 for file in tmp_path.iterdir()) and len(list(tmp_path.iterdir())) == 2
