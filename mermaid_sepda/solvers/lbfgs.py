@@ -22,7 +22,8 @@ Secants = tuple[Float[Tensor, "n m k"], Float[Tensor, "n m k"]]
 class Lbfgs:
     """A `direction` for `minimise`. It learns from the points at which it is called, and from any known `secants`.
 
-    The preconditioner is rescaled to the last step's curvature, unless `scale` is None: it is then trusted as it is.
+    The preconditioner is rescaled to the last step's curvature. With `scale` None it is the Hessian's inverse, which is
+    only ever scaled up: one stiff direction would otherwise shorten all steps, and the descent would seem finished.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Lbfgs:
         scale: float | None = 1.0,
     ) -> None:
         self.precondition, self.memory, self.scale = precondition, memory, torch.tensor(scale or 1.0)
-        self.rescales = scale is not None
+        self.least_scale = 1.0 if scale is None else 0.0
         self.history = [] if secants is None else [*secants, precondition(secants[1].flatten(0, 1)).view_as(secants[1])]
         """S, Y and P Y."""
         self._last: list[Tensor] = []
@@ -74,8 +75,8 @@ class Lbfgs:
         """A problem that has not moved, or has met negative curvature, gets a pair of zeros."""
         curvature = dot(step, change)
         convex = (curvature > 0) & curvature.isfinite()
-        if self.rescales:
-            self.scale = torch.where(convex, curvature / dot(change, solved_change), self.scale.to(curvature))
+        suited = (curvature / dot(change, solved_change)).clamp_min(self.least_scale)
+        self.scale = torch.where(convex, suited, self.scale.to(curvature))
         new = [torch.where(convex[:, None], x, 0)[:, None] for x in (step, change, solved_change)]
         kept = (torch.cat([old[:, 1 - self.memory :], x], 1) for old, x in zip(self.history, new, strict=False))
         self.history = list(kept) or new
