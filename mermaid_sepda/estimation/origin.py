@@ -5,7 +5,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry.gaps import filled
-from ..registration.register import register
+from ..geometry.grid import Grid
+from ..geometry.kernel import Kernel
+from ..registration.register import Registration, register
 from .dataset import Dataset
 from .drift import Drifter
 from .objective import TemplateMatch
@@ -56,9 +58,18 @@ def template_and_drift(
     if momentum is None:
         known = dataset.images.counts > 0
         mask = None if known.all() else known
-        match = register(dataset.template, reference, dataset.grid.spacing, mask, kernel=dataset.kernel, affine=False)
+        match = register_drift(dataset.template, reference, dataset.grid, mask, dataset.kernel)
         return dataset.template, torch.as_tensor(match.momentum), TemplateMatch.of(match, mask)
     return dataset.template, momentum, None
+
+
+def register_drift(
+    template: Tensor, mean: Tensor, grid: Grid, mask: Tensor | None, kernel: Kernel, momentum: Tensor | None = None
+) -> Registration:
+    """A cohort's mean has the template's contrast and no outliers, so squared differences are its likelihood."""
+    return register(
+        template, mean, grid.spacing, mask, similarity="ssd", kernel=kernel, affine=False, momentum=momentum
+    )
 
 
 def levels_of(template: Tensor, dataset: Dataset) -> Tensor:

@@ -15,13 +15,13 @@ from ..estimation.dataset import LEAST_IMAGES, Dataset, read_dataset
 from ..estimation.design import VarianceStructure
 from ..estimation.estimate import Options, fit_cohort
 from ..estimation.fit import FittedModel
+from ..estimation.origin import register_drift
 from ..estimation.preparation import prepare
 from ..estimation.stack import ImageStack
 from ..geometry.arrays import as_mask
 from ..geometry.gaps import filled
 from ..geometry.grid import DOUBLE
 from ..noise.base import Noise
-from ..registration.register import register
 from .arrays import read_array
 from .blur import ceiling_of, match_blur
 from .forward import Forward
@@ -207,7 +207,7 @@ class Problem:
             return replace(start, noise=blurred(start.noise, start.momentum)[0])
         noise, sharp, found = start.noise, target, None
         for _ in range(ALTERNATIONS):
-            match = register(source, sharp, grid.spacing, mask, kernel=forward.kernel, affine=False, momentum=found)
+            match = register_drift(source, sharp, grid, mask, forward.kernel, found)
             noise, mean = blurred(noise, found := torch.as_tensor(match.momentum))
             sharp = target - (mean - torch.as_tensor(match.warped)) * (target.std() / mean.std())
         assert found is not None
