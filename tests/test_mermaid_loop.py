@@ -64,8 +64,11 @@ def test_the_energy_sees_the_momentum_through_the_images():
 
 @pytest.mark.parametrize("optimizer", [HASTY, HASTY | {"name": "adam"}, HASTY | {"name": "lbfgs_ls"}])
 def test_a_converged_run_stops_at_once(optimizer):
-    pair, ratios = run_drifting(optimizer, {})
-    assert len(pair.get_history()["energy"]) == 1 and ratios == pytest.approx(1, rel=1e-3)
+    """It is held against its own start: under another spacing, rounding ends the drift's registration elsewhere."""
+    pair = run_drifting(optimizer, {})[0]
+    fit, momentum = sepda.noise_fit(pair), pair.get_model_parameters()["m"].detach()[0].numpy()
+    assert len(pair.get_history()["energy"]) == 1 and momentum == pytest.approx(fit.momentum, abs=1e-5)
+    assert sepda.fitted_noise(pair).amplitudes == pytest.approx(fit.noise.amplitudes, rel=1e-5)
 
 
 def test_a_warm_start_that_has_not_converged_goes_on():

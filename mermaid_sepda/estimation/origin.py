@@ -15,6 +15,9 @@ from .space import edge_strength, structured
 from .stack import intensity_levels
 from .template import complete_images
 
+DRIFT_TOLERANCE = 1e-3
+"""In nats for each degree of freedom: tighter than for a pair, since other optimizers take this as the minimum."""
+
 
 def first_reference(
     dataset: Dataset, drifter: Drifter | None, subjects: list[int] | None = None
@@ -68,7 +71,15 @@ def register_drift(
 ) -> Registration:
     """A cohort's mean has the template's contrast and no outliers, so squared differences are its likelihood."""
     return register(
-        template, mean, grid.spacing, mask, similarity="ssd", kernel=kernel, affine=False, momentum=momentum
+        template,
+        mean,
+        grid.spacing,
+        mask,
+        similarity="ssd",
+        kernel=kernel,
+        affine=False,
+        tolerance=DRIFT_TOLERANCE,
+        momentum=momentum,
     )
 
 
