@@ -98,6 +98,12 @@ def test_nothing_off_the_mask_counts():
     assert case.error(other.map) < 0.15
 
 
+def test_a_large_noisy_image():
+    case = known((240, 224), noise=0.1)
+    match = sepda.register(case.source, case.target)
+    assert match.noise_sd == pytest.approx(0.1, rel=0.05) and case.error(match.map) < 0.1
+
+
 def test_a_large_image_is_fitted_on_a_sample(monkeypatch):
     monkeypatch.setattr(continuation, "MOST_POINTS", 18_000)
     case = known((240, 224), noise=0.05)
@@ -155,12 +161,14 @@ def test_other_solvers_and_priors(options):
 
 @pytest.mark.parametrize("transform", DEFORMATIONS)
 def test_a_shape_that_cannot_be_matched_does_not_fold(transform):
-    """A low noise level is declared, so the fit presses on until the barrier stops it."""
+    """With a low noise level declared, the fit presses on until the barrier stops it."""
     x, y = np.indices((48, 48)) - 24
     disc, ring = np.hypot(x, y) < 14, (abs(np.hypot(x, y) - 12) < 4) & ((x < 0) | (abs(y) > 4))
     match = sepda.register(disc, ring, affine=False, transform=transform, noise_sd=0.2)
     assert match.converged and 0.2 < match.jacobian.min() < 0.45
     assert np.square(match.warped - ring).mean() < 0.5 * (disc != ring).mean()
+    usual = sepda.register(disc, ring, affine=False, transform=transform)
+    assert usual.jacobian.min() > 0.2 and np.square(usual.warped - ring).mean() < 0.62 * (disc != ring).mean()
 
 
 @pytest.mark.parametrize("transform", DEFORMATIONS)

@@ -17,8 +17,9 @@ from .space import Scale
 
 Results = tuple[Tensor, ...]
 
-TOLERANCE = 0.08
-"""In nats for each degree of freedom. What is left is then 0.4 posterior standard deviations, before a last step."""
+TOLERANCE = {True: 0.08, False: 0.16}
+"""In nats for each degree of freedom, by whether the transform is a flow. What is left is then 0.4 or 0.6 posterior
+standard deviations, before a last step. A displacement's Hessian is nearly exact, so that step takes it further."""
 ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
 FAR_OFF, STRAGGLING = 2.0, 3.0
 """Times the expected squared residual: where edges start to count as outlying, and where a subject is left behind."""
@@ -46,7 +47,7 @@ def solve(
 
     def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
         direction = Lbfgs(hessian.factor.solve, MEMORY, scale=None)
-        first, tolerance = on.state(point, *there), TOLERANCE * hessian.degrees
+        first, tolerance = on.state(point, *there), TOLERANCE[hessian.reference.scale.transform.flows] * hessian.degrees
         outcome = minimise(on, first, direction, tolerance, iterations, redirect=direction.redirect)
         found: Tensor = outcome.at.point + outcome.step
         return found

@@ -46,7 +46,8 @@ class Lbfgs:
     def redirect(self, trial: Evaluation, accepted: Bool[Tensor, " n"]) -> Float[Tensor, "n k"]:
         """Learns from a `trial` even where it was rejected. The step of such a problem is from its last point."""
         pairs = zip(self._seen(trial), self._last, strict=True)
-        self._last = [torch.where(accepted[:, None], new, old) for new, old in pairs]
+        everyone = bool(accepted.all())
+        self._last = [new if everyone else torch.where(accepted[:, None], new, old) for new, old in pairs]
         return self._step()
 
     def _seen(self, at: Evaluation) -> list[Tensor]:
