@@ -2,7 +2,7 @@
 
     python -m benchmarks.real_speed [--ants FOLDER] [PART ...]
 
-FOLDER is what `benchmarks.ants_cohorts` wrote on the same machine. The part "brains" takes ten minutes and 4 GB of
+FOLDER is what `benchmarks.ants_cohorts` wrote on the same machine. The part "brains" takes six minutes and 6 GB of
 temporary disk, so it runs only when named.
 """
 
@@ -84,7 +84,9 @@ def _brains(watch, count, voxel):
     """MNI152 under smooth noise, and a swelling of the middle whose standard deviation is 40% in volume."""
     template = cases.volume_pair(voxel)[0]
     extent, offsets = np.array(cases.Grid(template.shape).extent), np.indices((24,) * 3) / 23 - 0.5
-    swelling = sepda.FieldNoise((offsets * np.exp(-(offsets**2).sum(0) / 0.015))[None], 0.14)
+    swelling = sepda.FieldNoise(
+        (offsets * np.exp(-(offsets**2).sum(0) / 0.015))[None], 0.14, box=[(0, x) for x in extent]
+    )
     noise = swelling + sepda.GaussianNoise(sepda.square_lattice(0.25, extent), 0.12, 0.006)
     with tempfile.TemporaryFile() as file:
         for i in range(count):
