@@ -14,17 +14,22 @@ from torch import Tensor
 from ..geometry.squaring import read_linearly, squared, squared_adjoint
 
 SQUARINGS = 4
-"""The first step cannot fold while the velocity's slopes are below 2^4, far past any that the barrier allows."""
+"""The first step cannot fold while the velocity's slopes are below 2^4, far past any that the barrier allows.
+A threefold change of length starts from steps of 7%, and is followed to 4%."""
 
 
 class Exponential:
-    """`end` is the displacement. Fields are in units, on nodes that lie `gaps` apart along each axis."""
+    """`end` is the displacement. Fields are in units, on nodes that lie `gaps` apart along each axis.
 
-    def __init__(self, velocity: Float[Tensor, "d *nodes"], gaps: Tensor) -> None:
-        self._gaps, self._stages = gaps, [velocity[None] / (gaps * 2**SQUARINGS)]
+    A batch of velocities has one row of forces each in `adjoint`, and no `tangent`.
+    """
+
+    def __init__(self, velocity: Float[Tensor, "... nodes"], gaps: Tensor) -> None:
+        batch = velocity.reshape(-1, *velocity.shape[-1 - len(gaps) :])
+        self._gaps, self._stages = gaps, [batch / (gaps * 2**SQUARINGS)]
         for _ in range(SQUARINGS):
             self._stages.append(squared(self._stages[-1]))
-        self.end = self._stages.pop()[0].mul_(gaps)
+        self.end = self._stages.pop().mul_(gaps).view(velocity.shape)
 
     def tangent(self, changes: Float[Tensor, "n d *nodes"]) -> Float[Tensor, "n d *nodes"]:
         """From changes of the velocity to those of `end`."""

@@ -1,7 +1,6 @@
 """A velocity v in a spline basis, as a transform: the flow exp(v), or to first order the displacement id + v.
 
-The flow is found by scaling and squaring (Arsigny et al., 2006): u = v / 2^s, and then s times u <- u + u(id + u).
-That is done on a lattice a little finer than the knots, and only its difference from v is carried to the points.
+The flow is found on a lattice about as fine as the knots, and only its difference from v is carried to the points.
 """
 
 import math
@@ -13,14 +12,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..dynamics.exponential import Exponential
 from ..geometry import separable
 from ..geometry.basis import Basis
 from ..geometry.grid import Axes, mesh, per_axis
-from ..geometry.squaring import read_linearly, squared, squared_adjoint
+from ..geometry.squaring import read_linearly
 from .transform import Transform, Warp
 
-SQUARINGS = 4
-"""A threefold change of length then starts from steps of 7%, and is followed to 4%."""
 NODES_PER_KNOT = {2: 1.5, 3: 1.0}
 """With 1.5 a fit to volumes would take a third longer, and labels overlap by only 0.002 more."""
 HELD_WAVES = 0.75
@@ -55,15 +53,11 @@ class SplineVelocity(Transform):
         """The inverse maps: exp(-v), or for a displacement the limit of a damped fixed-point iteration."""
         if self.flows:
             return self(-unknowns).points
-        forward = self.on_nodes(unknowns)
+        forward = self.basis.vectors(unknowns, self._at_nodes).div_(self._gaps)
         back = -forward
         for _ in range(8):
             back = back.lerp(-read_linearly(forward, back), 0.6)
         return separable.apply(self._to_points, back.mul_(self._gaps)).add_(self.positions)
-
-    def on_nodes(self, unknowns: Float[Tensor, "n size"]) -> Float[Tensor, "n d *nodes"]:
-        """In steps between them."""
-        return self.basis.vectors(unknowns, self._at_nodes).div_(self._gaps)
 
     def _held(self, matrices: list[Tensor]) -> list[Tensor]:
         if not self.flows:
@@ -110,11 +104,9 @@ class _Displacement(Warp):
 class _Flow(_Displacement):
     def __init__(self, transform: SplineVelocity, unknowns: Tensor) -> None:
         super().__init__(transform, unknowns)
-        self.unknowns, velocity = unknowns, transform.on_nodes(unknowns)
-        self.stages = [velocity / 2**SQUARINGS]
-        for _ in range(SQUARINGS):
-            self.stages.append(squared(self.stages[-1]))
-        self.points += separable.apply(transform._to_points, self.stages.pop().sub_(velocity).mul_(transform._gaps))
+        velocity = transform.basis.vectors(unknowns, transform._at_nodes)
+        self.unknowns, self.flow = unknowns, Exponential(velocity, transform._gaps)
+        self.points += separable.apply(transform._to_points, self.flow.end - velocity)
 
     def jvp(self, changes: Tensor) -> Tensor:
         """By central differences, which only tests need."""
@@ -125,8 +117,6 @@ class _Flow(_Displacement):
 
     def vjp(self, forces: Tensor) -> Tensor:
         transform = self.transform
-        pulled = on_nodes = separable.apply(separable.transposed(transform._to_points), forces).mul_(transform._gaps)
-        for stage in reversed(self.stages):
-            pulled = squared_adjoint(stage, pulled)
-        pulled = pulled.div_(2**SQUARINGS).sub_(on_nodes).div_(transform._gaps)
+        on_nodes = separable.apply(separable.transposed(transform._to_points), forces)
+        pulled = self.flow.adjoint(on_nodes).sub_(on_nodes)
         return super().vjp(forces) + transform.basis.adjoint(pulled, transform._at_nodes).flatten(1)
