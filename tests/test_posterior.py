@@ -131,6 +131,7 @@ def test_ellipses_cover_known_deformations():
 def test_ellipsoids_cover_a_known_deformation_in_3d():
     post, cases = believed(SOLID), [known(SOLID, seed=seed) for seed in range(4)]
     assert post.covariance.shape == (*SOLID, 3, 3)
+    assert 1.5 < distances(believed(SOLID, transform="geodesic"), cases[0].truth, cases[0].inside).mean() < 4.5
     assert 2.2 < np.mean([distances(believed(SOLID, seed=i), x.truth, x.inside) for i, x in enumerate(cases)]) < 3.8
     assert post.sample(2, seed=0).shape == (2, 3, *SOLID)
     assert len(plot_ellipses(post).axes) == 3
