@@ -11,7 +11,7 @@ from torch.nn.functional import grid_sample
 
 from ..errors import InputError
 from .arrays import Array, as_tensor
-from .grid import Grid
+from .grid import Grid, mesh, per_axis
 from .spline import Spline
 
 
@@ -30,6 +30,14 @@ def read_at(field: Float[Tensor, "c *grid"], points: Float[Tensor, "n d"]) -> Fl
     where = (2 * points / (points.new_tensor(field.shape[1:]) - 1) - 1).flip(1)
     where = where.view(*[1] * points.shape[1], *where.shape)
     return grid_sample(field[None], where, padding_mode="border", align_corners=True).view(len(field), -1).mT
+
+
+def read_linearly(fields: Float[Tensor, "n c *nodes"], moves: Float[Tensor, "n d *nodes"]) -> Tensor:
+    """At the nodes, each displaced by `moves` in steps between them. Fields are constant beyond the outer nodes."""
+    nodes = moves.shape[2:]
+    corners = mesh([np.linspace(-1.0, 1.0, m) for m in nodes], moves)
+    where = torch.addcmul(corners, moves, per_axis([2 / (m - 1) for m in nodes], moves))
+    return grid_sample(fields, where.flip(1).movedim(1, -1), padding_mode="border", align_corners=True)
 
 
 def as_labels(labels: Array, shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -1,15 +1,14 @@
 """The compiled CPU loop behind `Spline`, a hundred times faster than gathering 4^d taps with torch."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.extending import intrinsic
 from torch import Tensor
+
+from .lanes import compiled, load, store
 
 POINTS_PER_THREAD = 200_000
 BLOCK = 128
@@ -33,31 +32,11 @@ def taps(t: "Any", sixth: "Any", half: "Any") -> "Any":
 _taps = numba.njit(inline="always")(taps)
 
 
-@intrinsic
-def _blend(_: Any, into: Any, at: Any, source: Any, start: Any, stride: Any, weights: Any) -> Any:
-    """into[at : at + 4] = sum of weights[k] * source[start + k stride :][:4], in one SIMD register.
-
-    Numba does not vectorise straight-line code, and this is where the time goes.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        lanes = ir.VectorType(context.get_value_type(into.dtype), 4)
-
-        def address(argument: int, offset: Any) -> Any:
-            data = context.make_array(signature.args[argument])(context, builder, values[argument]).data
-            return builder.bitcast(builder.gep(data, [offset]), lanes.as_pointer())
-
-        total, offset = ir.Constant(lanes, [-0.0] * 4), values[3]
-        for k in range(4):
-            weight = builder.insert_element(
-                ir.Constant(lanes, None), builder.extract_value(values[5], k), ir.IntType(32)(0)
-            )
-            spread = builder.shuffle_vector(weight, weight, ir.Constant(ir.VectorType(ir.IntType(32), 4), None))
-            term = builder.fmul(spread, builder.load(address(2, offset), align=4), flags=["contract"])
-            total, offset = builder.fadd(total, term, flags=["contract"]), builder.add(offset, values[4])
-        builder.store(total, address(0, values[1]), align=4)
-
-    return numba.void(into, numba.int64, source, numba.int64, numba.int64, weights), generate
+@numba.njit(inline="always")
+def _blend(source: Any, start: Any, stride: Any, w: Any) -> Any:
+    """The sum of w[k] * source[start + k stride :][:4]. This is where the time goes."""
+    near = load(source, start) * w[0] + load(source, start + stride) * w[1]
+    return near + load(source, start + 2 * stride) * w[2] + load(source, start + 3 * stride) * w[3]
 
 
 @numba.njit(inline="always")
@@ -73,15 +52,7 @@ def _keep(block: Any, at: int, four: Any, factor: Any) -> None:
     block[i + gap + gap], block[i + gap + gap + gap] = four[2] * factor, four[3] * factor
 
 
-def cached(compiled: Any) -> Any:
-    """Keeps the machine code on disk, if there is a folder to write to. In a container there may be none."""
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
-    return compiled
-
-
-@cached
-@numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
+@compiled
 def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: int, stop: int) -> None:
     """Fills `out[:, :, start:stop]` with the value and then the slopes. `len(shape)` is fixed at compile time.
 
@@ -115,15 +86,17 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
             for p in range(size):
                 v, dv = _four(weights, 8 * (d - 2) * BLOCK + p), _four(weights, (8 * d - 12) * BLOCK + p)
                 if d == 2:
-                    _blend(lines, 4 * p, c, index[p], row, v)
-                    _blend(lines, 4 * (BLOCK + p), c, index[p], row, dv)
+                    store(lines, 4 * p, _blend(c, index[p], row, v))
+                    store(lines, 4 * (BLOCK + p), _blend(c, index[p], row, dv))
                 else:
                     for i in range(4):
-                        _blend(planes, 4 * i, c, index[p] + i * slab, row, v)
-                        _blend(planes, 16 + 4 * i, c, index[p] + i * slab, row, dv)
-                    _blend(lines, 4 * p, planes, 0, 4, _four(weights, p))
-                    _blend(lines, 4 * (BLOCK + p), planes, 0, 4, _four(weights, 4 * BLOCK + p))
-                    _blend(lines, 4 * (2 * BLOCK + p), planes, 16, 4, _four(weights, p))
+                        value, slope = _blend(c, index[p] + i * slab, row, v), _blend(c, index[p] + i * slab, row, dv)
+                        store(planes, 4 * i, value)
+                        store(planes, 16 + 4 * i, slope)
+                    u, du = _four(weights, p), _four(weights, 4 * BLOCK + p)
+                    store(lines, 4 * p, _blend(planes, 0, 4, u))
+                    store(lines, 4 * (BLOCK + p), _blend(planes, 0, 4, du))
+                    store(lines, 4 * (2 * BLOCK + p), _blend(planes, 16, 4, u))
             for channel in range(d + 1):
                 line, target = lines[channel % d], out[n, channel, first : first + size]
                 last = weights[(8 * (d - 1) + 4 * (channel // d)) * BLOCK :]

@@ -1,22 +1,21 @@
 """A velocity v in a spline basis, as a transform: the flow exp(v), or to first order the displacement id + v.
 
-The flow is found on a lattice about as fine as the knots, and only its difference from v is carried to the points.
+The flow is found on a lattice about as fine as the knots, and is carried to the points by a spline.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.exponential import Exponential
+from ..dynamics.exponential import exponential
 from ..geometry import separable
 from ..geometry.basis import Basis
 from ..geometry.grid import Axes, mesh, per_axis
-from ..geometry.squaring import read_linearly
+from ..geometry.reading import read_linearly
 from .transform import Transform, Warp
 
 NODES_PER_KNOT = {2: 1.5, 3: 1.0}
@@ -40,7 +39,9 @@ class SplineVelocity(Transform):
     @cached_property
     def matrices(self) -> list[Tensor]:
         """The basis at the points."""
-        return self._held(self.basis.at(self.axes))
+        if not self.flows:
+            return self.basis.at(self.axes)
+        return [reader @ waves for reader, waves in zip(self._to_points, self._at_nodes, strict=True)]
 
     @cached_property
     def positions(self) -> Float[Tensor, "d *points"]:
@@ -53,11 +54,12 @@ class SplineVelocity(Transform):
         """The inverse maps: exp(-v), or for a displacement the limit of a damped fixed-point iteration."""
         if self.flows:
             return self(-unknowns).points
-        forward = self.basis.vectors(unknowns, self._at_nodes).div_(self._gaps)
+        gaps = per_axis(self._gaps, unknowns)
+        forward = self.basis.vectors(unknowns, self._at_nodes).div_(gaps)
         back = -forward
         for _ in range(8):
             back = back.lerp(-read_linearly(forward, back), 0.6)
-        return separable.apply(self._to_points, back.mul_(self._gaps)).add_(self.positions)
+        return separable.apply(self._to_points, back.mul_(gaps)).add_(self.positions)
 
     def _held(self, matrices: list[Tensor]) -> list[Tensor]:
         if not self.flows:
@@ -85,8 +87,8 @@ class SplineVelocity(Transform):
         return separable.tensors([separable.spline_within(*part) for part in parts], self.basis.like)
 
     @cached_property
-    def _gaps(self) -> Tensor:
-        return per_axis((np.diff(self.basis.bounds)[:, 0] / np.subtract(self._nodes, 1)).tolist(), self.basis.like)
+    def _gaps(self) -> list[float]:
+        return [(high - low) / (m - 1) for m, (low, high) in zip(self._nodes, self.basis.bounds, strict=True)]
 
 
 class _Displacement(Warp):
@@ -101,22 +103,16 @@ class _Displacement(Warp):
         return self.transform.basis.adjoint(forces, self.transform.matrices).flatten(1)
 
 
-class _Flow(_Displacement):
+class _Flow(Warp):
     def __init__(self, transform: SplineVelocity, unknowns: Tensor) -> None:
-        super().__init__(transform, unknowns)
-        velocity = transform.basis.vectors(unknowns, transform._at_nodes)
-        self.unknowns, self.flow = unknowns, Exponential(velocity, transform._gaps)
-        self.points += separable.apply(transform._to_points, self.flow.end - velocity)
+        self.transform = transform
+        self.flow = exponential(transform.basis.vectors(unknowns, transform._at_nodes), transform._gaps)
+        self.points = separable.apply(transform._to_points, self.flow.end).add_(transform.positions)
 
     def jvp(self, changes: Tensor) -> Tensor:
-        """By central differences, which only tests need."""
-        size = torch.finfo(changes.dtype).eps ** (1 / 3) * self.transform.basis.pitch
-        step = size / super().jvp(changes).flatten(1).abs().amax(1, keepdim=True).clamp_min(1e-30)
-        ahead, behind = (self.transform(self.unknowns + sign * step * changes).points for sign in (1, -1))
-        return (ahead - behind) / (2 * step).view(-1, *[1] * (ahead.dim() - 1))
+        velocity = self.transform.basis.vectors(changes, self.transform._at_nodes)
+        return separable.apply(self.transform._to_points, self.flow.tangent(velocity))
 
     def vjp(self, forces: Tensor) -> Tensor:
-        transform = self.transform
-        on_nodes = separable.apply(separable.transposed(transform._to_points), forces)
-        pulled = self.flow.adjoint(on_nodes).sub_(on_nodes)
-        return super().vjp(forces) + transform.basis.adjoint(pulled, transform._at_nodes).flatten(1)
+        on_nodes = separable.apply(separable.transposed(self.transform._to_points), forces)
+        return self.transform.basis.adjoint(self.flow.adjoint(on_nodes), self.transform._at_nodes).flatten(1)

@@ -15,9 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..dynamics.exponential import Exponential
+from ..dynamics.exponential import exponential
 from ..geometry import separable
-from ..geometry.grid import Axes, Grid, per_axis
+from ..geometry.grid import Axes, Grid
 from .deformation import Deformation, Deformed, Waves
 
 SHORTEST = 6.0
@@ -125,10 +125,8 @@ class Stationary(Deformation):
         )
 
     @cached_property
-    def gaps(self) -> Tensor:
-        return per_axis(
-            [side / (m - 1) for side, m in zip(self.grid.extent, self.nodes, strict=True)], self.affine.start
-        )
+    def gaps(self) -> list[float]:
+        return [side / (m - 1) for side, m in zip(self.grid.extent, self.nodes, strict=True)]
 
     @cached_property
     def derivatives(self) -> list[Tensor]:
@@ -139,11 +137,11 @@ class Stationary(Deformation):
 
 class Flowed(Deformed):
     def __init__(self, form: Stationary, unknowns: Tensor) -> None:
-        self.form, self.flow = form, Exponential(form.velocity(form.split(unknowns)[1][0]), form.gaps)
-        super().__init__(form, unknowns, separable.apply(form.reader, self.flow.end).add_(form.affine.positions))
+        self.form, self.flow = form, exponential(form.velocity(form.split(unknowns)[1]), form.gaps)
+        super().__init__(form, unknowns, separable.apply(form.reader, self.flow.end[0]).add_(form.affine.positions))
 
     def on_nodes(self) -> tuple[Tensor, list[Tensor]]:
-        return self.flow.end, self.form.derivatives
+        return self.flow.end[0], self.form.derivatives
 
     def tangent(self, changes: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
         coarse = self.flow.tangent(self.form.velocity(changes))
