@@ -17,7 +17,7 @@ from .space import Scale
 
 Results = tuple[Tensor, ...]
 
-TOLERANCE = {True: 0.08, False: 0.16}
+TOLERANCE = {True: 0.03, False: 0.16}
 """In nats for each degree of freedom, by whether the transform is a flow. What is left is then 0.4 or 0.6 posterior
 standard deviations, before a last step. A displacement's Hessian is nearly exact, so that step takes it further."""
 ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
@@ -43,16 +43,19 @@ def solve(
     converged on average, so those that are left far behind go on by themselves. `roughly` stops after the relaxed
     steps if those leave no subject behind, which is near enough to start a finer level from.
     """
-    likelihood = problem.likelihood
+    likelihood, flows = problem.likelihood, hessian.reference.scale.transform.flows
+
+    def afresh() -> Lbfgs:
+        return Lbfgs(hessian.factor.solve, MEMORY, scale=0.6 if flows else None)
 
     def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
-        direction = Lbfgs(hessian.factor.solve, MEMORY, scale=None)
-        first, tolerance = on.state(point, *there), TOLERANCE[hessian.reference.scale.transform.flows] * hessian.degrees
+        direction.restart()
+        first, tolerance = on.state(point, *there), TOLERANCE[flows] * hessian.degrees
         outcome = minimise(on, first, direction, tolerance, iterations, redirect=direction.redirect)
         found: Tensor = outcome.at.point + outcome.step
         return found
 
-    at = problem.compare(start)
+    at, direction = problem.compare(start), afresh()
     if (excess := likelihood.excess(at[1])).clamp_min(1).mean() > FAR_OFF:
         start = descend(replace(problem, likelihood=likelihood.relaxed(excess)), start, at, RELAXED_ITERATIONS)
         at = problem.compare(start)
@@ -62,7 +65,7 @@ def solve(
     excess = likelihood.excess(comparison := problem.compare(found)[1])
     behind = excess > STRAGGLING * excess.median().clamp_min(1)
     if len(problem.images.source.coefficients) == 1 and behind.any():
-        again, few = found[behind], problem.rows(behind)
+        again, few, direction = found[behind], problem.rows(behind), afresh()
         for loss in (likelihood.relaxed(excess[behind]), likelihood):
             again = descend(replace(few, likelihood=loss), again, few.compare(again), ITERATIONS)
         found[behind] = again

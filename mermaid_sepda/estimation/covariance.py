@@ -129,9 +129,9 @@ def principal(fields: Fields, metric: Tensor) -> tuple[Float[Tensor, " k"], Fiel
     if len(rows) > 2 * rows.shape[1]:  # more fields than values: fewer have the same covariance
         fields = torch.linalg.qr(fields.flatten(1), "r").R.view(-1, *fields.shape[1:])
         rows = measure(fields, metric)
-    values, vectors = torch.linalg.eigh((rows @ rows.T).double())
+    values, vectors = torch.linalg.eigh(rows @ rows.T)
     kept = (values >= 1e-7 * values[-1]).nonzero().flatten().flip(0)
-    return values[kept].to(fields), torch.tensordot(vectors[:, kept].T.to(fields), fields, 1)
+    return values[kept], torch.tensordot(vectors[:, kept].T, fields, 1)
 
 
 def best_threshold(training: Sample, held_out: Fields) -> float:
@@ -192,7 +192,8 @@ def measure(fields: Fields, metric: Tensor) -> Float[Tensor, "k values"]:
     """Rows whose plain inner products are those of the fields. `metric` is `[d, d, *knots]`, or `[*knots]`."""
     if metric.dim() < fields.dim():
         return (fields * metric).flatten(1)
-    return torch.stack([(row * fields).sum(1) for row in metric], 1).flatten(1)
+    first, *others = zip(metric.unbind(1), fields.split(1, 1), strict=True)
+    return reduce(lambda total, pair: total.addcmul_(*pair), others, first[0] * first[1]).flatten(1)
 
 
 def at_voxels(basis: Basis, fields: Fields) -> Float[Tensor, "*grid d d"]:

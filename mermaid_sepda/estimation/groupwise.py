@@ -152,14 +152,16 @@ def descend(
     for done, scale in enumerate(scales):
         observed = scale.observe(dataset.images, pilots)
         state = state.entered(scale, pilots, observed)
-        strides = [max(1, round(h / voxel) // 2) for h, voxel in zip(scale.level.step, dataset.grid.step, strict=True)]
         settled = done >= 2 and scale is scales[-1] and scale.transform.flows
-        for i in range(min(rounds, FINEST_ROUNDS[dataset.grid.dim]) if settled else rounds):
+        most = min(rounds, FINEST_ROUNDS[dataset.grid.dim]) if settled else rounds
+        for i in range(most):
             dataset.progress(0.4 * (done + i / rounds) / len(scales))
             state = state.updated(pilots, observed)
-            if learn_reference:
-                state = state.recentred(pilots, strides)
-            if i and state.history[-1] > SETTLED * state.history[-2]:
+            last = i + 1 == most or (i > 0 and state.history[-1] > SETTLED * state.history[-2])
+            if learn_reference:  # only as finely as it will next be seen
+                steps = np.divide(scale.level.step, dataset.grid.step).round() // (1 + last)
+                state = state.recentred(pilots, steps.clip(1).astype(int).tolist())
+            if last:
                 break
         state = replace(state, sweeps=(*state.sweeps, tasks.Sweep(scale, state.likelihood, state.hyperprior.prior)))
         if others and scale is not scales[-1]:

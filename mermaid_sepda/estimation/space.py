@@ -40,8 +40,8 @@ COARSE_BLUR = 1.4
 """Times the usual blur, on all levels but the finest, to widen their reach."""
 LEAST_BLUR = 0.575
 """In voxels. It hides how interpolation smooths pixel noise between voxels."""
-DENSE_UNKNOWNS = 1000
-"""Of a flow's preconditioner. A larger factor costs more to apply than the steps that it saves."""
+DENSE_UNKNOWNS = 1000, 600
+"""Of a flow's preconditioner, on the finest level and on the others. More cost more than the steps that they save."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,14 +127,14 @@ def flow_basis(grid: Grid, box: Box, like: Tensor) -> Basis:
 def pyramid(basis: Basis, flows: bool) -> list[Scale]:
     """From coarse to fine; the last level has a few points between knots."""
     grid, voxels, step = basis.grid, np.diff(basis.box)[:, 0], np.array(basis.grid.step)
-    gap, dense = max(basis.pitch / POINTS_PER_KNOT[grid.dim], step.min()), len(basis)
-    dense = min(dense, DENSE_UNKNOWNS // grid.dim) if flows else dense
+    gap = max(basis.pitch / POINTS_PER_KNOT[grid.dim], step.min())
     scales: list[Scale] = []
     while not scales or (voxels * step).max() / gap >= COARSEST_POINTS[grid.dim]:
         strides = np.clip(np.floor(gap / step + 0.35), 1, np.maximum(voxels // 3, 1)).astype(int)
         widths = np.maximum(BLUR * strides, LEAST_BLUR) * (COARSE_BLUR if scales else 1.0)
         level = Level.strided(grid, basis.box, strides.tolist(), widths.tolist())
         transform, shading = SplineVelocity(basis, level.axes, flows), Shading(level, basis.box, basis.like)
+        dense = min(transform.shown, DENSE_UNKNOWNS[bool(scales)] // grid.dim) if flows else len(basis)
         scales.insert(0, Scale(level, transform, shading, dense))
         gap = 2 * (strides * step).min() if len(scales) == 1 else 2 * gap
     return scales

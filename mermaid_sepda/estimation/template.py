@@ -1,6 +1,7 @@
 """The cohort's mean-shape image: the mean of all subjects, carried back through their registrations."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from jaxtyping import Float
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..geometry.gaps import filled
 from ..geometry.grid import per_axis
 from ..geometry.pyramid import Level
+from ..parallel import in_order
 from ..registration.cauchy import OUTLYING
 from ..registration.spline_velocity import SplineVelocity
 from .space import Scale, observe
@@ -35,13 +37,16 @@ def unwarped_mean(
     level = Level.strided(grid, [(0, n - 1) for n in grid.shape], strides, [(s - 1) / 3 for s in strides])
     transform = SplineVelocity(scale.transform.basis, level.axes, scale.transform.flows)
     last = 0.0 if around is None else level.reduce(around[0])
-    sums = stack.like.new_zeros(2, *level.shape)
-    for batch in stack.batches(subjects):
-        points = transform.inverse(unknowns[batch, :size])
-        images, weight = unwarp(level, *observe(level, stack, batch), points)
+
+    def summed(moves: Tensor, images: Tensor, weight: Tensor) -> Tensor:
+        images, weight = unwarp(level, images, weight, transform.inverse(moves))
         if around is not None:
             weight /= (images - last).square_().mul_(1 / (OUTLYING**2 * around[1])).add_(1)
-        sums += torch.stack([images.mul_(weight).sum(0), weight.sum(0)])
+        return torch.stack([images.mul_(weight).sum(0), weight.sum(0)])
+
+    batches = stack.batches(subjects)
+    tasks = ((unknowns[batch, :size], *observe(level, stack, batch)) for batch in batches)
+    sums = reduce(Tensor.add_, in_order(summed, tasks, len(batches), unknowns))
     mean = filled(torch.where(sums[1] > 1e-9, sums[0] / sums[1], torch.nan))
     return mean if level.shape == grid.shape else level.at_voxels(mean)
 
@@ -49,8 +54,8 @@ def unwarped_mean(
 def unwarp(level: Level, images: Tensor, weight: Tensor, points: Float[Tensor, "n d *points"]) -> tuple[Tensor, Tensor]:
     """Images that lie at the points of `level`, with their weights, read at other positions."""
     grid = level.grid
-    half = per_axis(grid.extent, points) / 2
-    inside = ((points - half).abs_() <= half + per_axis(grid.step, points) / 2).all(1).to(points).clamp_min_(OUTSIDE)
+    beyond = (points - per_axis(grid.extent, points) / 2).abs_().sub_(per_axis(grid.period, points) / 2).amax(1)
+    inside = beyond.le_(0).clamp_min_(OUTSIDE)
     if bool((weight < 1).any()):
         # A point without data holds no usable value, so the weighted image and the weight are read apart.
         weight, images = (level.sampled(x)(points) for x in (weight.expand_as(images), images * weight))

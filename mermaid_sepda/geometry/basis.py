@@ -65,7 +65,7 @@ class Basis:
 
     def evaluate(self, coefficients: Float[Tensor, "*batch k"], matrices: Sequence[Tensor]) -> Tensor:
         full = coefficients.new_zeros(*coefficients.shape[:-1], math.prod(self.knots))
-        return separable.apply(matrices, full.index_copy(-1, self._kept, coefficients).unflatten(-1, self.knots))
+        return separable.apply(matrices, full.index_copy_(-1, self._kept, coefficients).unflatten(-1, self.knots))
 
     def vectors(self, rows: Float[Tensor, "n d*k"], matrices: Sequence[Tensor]) -> Float[Tensor, "n d *points"]:
         """Vector fields, from the coefficients of one axis after another."""

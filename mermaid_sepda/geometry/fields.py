@@ -4,6 +4,7 @@ On one small field an operation costs little but its call, and NumPy's calls cos
 use only the operators that both share, and are handed whichever is quicker.
 """
 
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +31,12 @@ def add_product(total: Field, a: Field, b: Field) -> Field:
         return total.addcmul_(a, b)
     total += a * b
     return total
+
+
+def squared_length(vectors: Tensor, axis: int) -> Tensor:
+    """Over a short `axis`, in half the time of squaring and summing."""
+    first, *others = vectors.unbind(axis)
+    return reduce(lambda total, part: total.addcmul_(part, part), others, first * first)
 
 
 def same_as(field: Tensor, other: Field) -> Field:

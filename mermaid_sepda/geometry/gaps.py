@@ -11,7 +11,7 @@ AIR, THINNEST_AIR, PADDING = -1000.0, -1150.0, -1400.0
 
 def without_padding(images: Tensor) -> Tensor:
     """Images `[n, *grid]` with NaN where a CT scanner has padded them: with one value well below that of air."""
-    if images.amin() >= PADDING:
+    if (least := images.amin()) >= PADDING or (least.isnan() and images.nan_to_num(0.0).amin() >= PADDING):
         return images
     flat = images.flatten(1)
     lowest = flat.nan_to_num(0.0).amin(1, keepdim=True)

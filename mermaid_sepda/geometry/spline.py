@@ -45,8 +45,8 @@ class Spline:
         matrices = separable.tensors([_prefilter(n) for n in shape], image)
         coefficients = separable.apply(matrices, image.reshape(-1, *shape))
         # The prefilter's tails decay into a zero background as denormals, which are slow to multiply.
-        negligible = coefficients.detach().abs() < torch.finfo(image.dtype).tiny ** 0.5
-        self.coefficients = coefficients - coefficients.detach() * negligible
+        self.coefficients = coefficients
+        torch.hardshrink(plain := coefficients.detach(), torch.finfo(image.dtype).tiny ** 0.5, out=plain)
 
     @classmethod
     def from_coefficients(cls, coefficients: Float[Tensor, "n *padded"]) -> "Spline":
@@ -59,23 +59,26 @@ class Spline:
         if points.requires_grad and not self.coefficients.requires_grad:
             values: Tensor = _Lookup.apply(points, self)
             return values
-        return self.value_and_gradient(points)[0]
+        return self._read(points, sloped=False)[:, 0]
 
     def value_and_gradient(self, points: Float[Tensor, "n d ..."]) -> tuple[Tensor, Float[Tensor, "n d ..."]]:
         """The values, and their derivatives along each axis."""
+        out = self._read(points, sloped=True)
+        return out[:, 0], out[:, 1:]
+
+    def _read(self, points: Tensor, sloped: bool) -> Tensor:
         flat = points.reshape(*points.shape[:2], -1)
         origin, step = self.frame or ([0.0] * flat.shape[1], [1.0] * flat.shape[1])
         traced = torch.is_grad_enabled() and (points.requires_grad or self.coefficients.requires_grad)
         if points.is_cpu and not traced:
             offsets = [MARGIN - x / h for x, h in zip(origin, step, strict=True)]
-            out = spline_loop.read(self.coefficients.detach(), flat.detach(), [1 / h for h in step], offsets)
+            out = spline_loop.read(self.coefficients.detach(), flat.detach(), [1 / h for h in step], offsets, sloped)
         elif self.frame is None:
             out = self._at_indices(flat, traced)
         else:
             first, gap = flat.new_tensor([[0.0, *origin], [1.0, *step]])[..., None]
             out = self._at_indices((flat - first[1:]) / gap[1:], traced) / gap
-        out = out.view(len(points), -1, *points.shape[2:])
-        return out[:, 0], out[:, 1:]
+        return out.view(len(points), -1, *points.shape[2:])
 
     def _at_indices(self, points: Float[Tensor, "n d p"], traced: bool) -> Float[Tensor, "n 1+d p"]:
         if points.is_cuda and HAS_TRITON and not traced:

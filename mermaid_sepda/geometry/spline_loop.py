@@ -53,10 +53,11 @@ def _keep(block: Any, at: int, four: Any, factor: Any) -> None:
 
 
 @compiled
-def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: int, stop: int) -> None:
-    """Fills `out[:, :, start:stop]` with the value and then the slopes. `len(shape)` is fixed at compile time.
+def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, sloped: Any, start: int, stop: int) -> None:
+    """Fills `out[:, :, start:stop]` with the value, and then the slopes unless `sloped` is None.
 
     Each block of points goes through three loops that all vectorise: weights, the leading axes, the last axis.
+    Which it is, and `len(shape)`, are fixed at compile time.
     """
     sixth, half, one = constants[0], constants[1], constants[2]
     d, row, slab = len(shape), shape[-1], shape[-1] * shape[-2]
@@ -82,22 +83,26 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
                     free = scale if held == shifted else one - one
                     index[p] = index[p] * length + cell - 1
                     _keep(mine, p, w, one)
-                    _keep(mine, 4 * BLOCK + p, dw, free)
+                    if sloped is not None:
+                        _keep(mine, 4 * BLOCK + p, dw, free)
             for p in range(size):
                 v, dv = _four(weights, 8 * (d - 2) * BLOCK + p), _four(weights, (8 * d - 12) * BLOCK + p)
                 if d == 2:
                     store(lines, 4 * p, _blend(c, index[p], row, v))
-                    store(lines, 4 * (BLOCK + p), _blend(c, index[p], row, dv))
-                else:
-                    for i in range(4):
-                        value, slope = _blend(c, index[p] + i * slab, row, v), _blend(c, index[p] + i * slab, row, dv)
-                        store(planes, 4 * i, value)
+                    if sloped is not None:
+                        store(lines, 4 * (BLOCK + p), _blend(c, index[p], row, dv))
+                    continue
+                for i in range(4):
+                    value, slope = _blend(c, index[p] + i * slab, row, v), _blend(c, index[p] + i * slab, row, dv)
+                    store(planes, 4 * i, value)
+                    if sloped is not None:
                         store(planes, 16 + 4 * i, slope)
-                    u, du = _four(weights, p), _four(weights, 4 * BLOCK + p)
-                    store(lines, 4 * p, _blend(planes, 0, 4, u))
+                u, du = _four(weights, p), _four(weights, 4 * BLOCK + p)
+                store(lines, 4 * p, _blend(planes, 0, 4, u))
+                if sloped is not None:
                     store(lines, 4 * (BLOCK + p), _blend(planes, 0, 4, du))
                     store(lines, 4 * (2 * BLOCK + p), _blend(planes, 16, 4, u))
-            for channel in range(d + 1):
+            for channel in range(out.shape[1]):
                 line, target = lines[channel % d], out[n, channel, first : first + size]
                 last = weights[(8 * (d - 1) + 4 * (channel // d)) * BLOCK :]
                 for p in range(size):
@@ -105,13 +110,20 @@ def _read(table: Any, shape: Any, points: Any, out: Any, constants: Any, start: 
                     target[p] = (w[0] * line[p, 0] + w[1] * line[p, 1]) + (w[2] * line[p, 2] + w[3] * line[p, 3])
 
 
-def read(coefficients: Tensor, points: Tensor, scales: list[float], offsets: list[float]) -> Tensor:
-    """Values and slopes `[n, 1 + d, p]` of splines `[1 or n, *padded]` at the indices `points * scales + offsets`."""
+def read(coefficients: Tensor, points: Tensor, scales: list[float], offsets: list[float], sloped: bool) -> Tensor:
+    """Values and any slopes `[n, 1 + d, p]` of splines `[1 or n, *padded]` at indices `points * scales + offsets`."""
     count, dim, size = points.shape
-    out = points.new_empty(count, dim + 1, size)
+    out = points.new_empty(count, 1 + dim * sloped, size)
     table = coefficients.flatten(1).contiguous().numpy()
     constants = np.array([1 / 6, 1 / 2, 1, *scales, *offsets], table.dtype)
-    arguments = table, tuple(coefficients.shape[1:]), points.contiguous().numpy(), out.numpy(), constants
+    arguments = (
+        table,
+        tuple(coefficients.shape[1:]),
+        points.contiguous().numpy(),
+        out.numpy(),
+        constants,
+        sloped or None,
+    )
     threads = max(1, min(torch.get_num_threads(), count * size // POINTS_PER_THREAD))
     cuts = [size * i // threads for i in range(threads + 1)]
     if threads == 1:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..geometry.fields import squared_length
 from ..geometry.pyramid import Level
 from .whitening import Whitening
 
@@ -29,7 +30,7 @@ class Comparison:
     @cached_property
     def leverage(self) -> Float[Tensor, "n *points"]:
         """How much each point says about the map: its squared slope, weighted."""
-        return self.slopes.square().sum(1).mul_(self.weight)
+        return squared_length(self.slopes, 1).mul_(self.weight)
 
 
 @dataclass(frozen=True)

@@ -61,14 +61,15 @@ class SplineVelocity(Transform):
             back = back.lerp(-read_linearly(forward, back), 0.6)
         return separable.apply(self._to_points, back.mul_(gaps)).add_(self.positions)
 
-    def _held(self, matrices: list[Tensor]) -> list[Tensor]:
-        if not self.flows:
-            return matrices
-        most = [
-            HELD_WAVES * (high - low) / (x[1] - x[0])
-            for x, (low, high) in zip(self.axes, self.basis.bounds, strict=True)
-        ]
-        return [m * (torch.arange(m.shape[1], device=m.device) <= top) for m, top in zip(matrices, most, strict=True)]
+    @property
+    def shown(self) -> int:
+        """How many coefficients along each axis the points can show."""
+        return int((self._top_waves >= self.basis.rows.T).all(1).sum())
+
+    @cached_property
+    def _top_waves(self) -> list[float]:
+        parts = zip(self.axes, self.basis.bounds, strict=True)
+        return [HELD_WAVES * (high - low) / (x[1] - x[0]) if self.flows else math.inf for x, (low, high) in parts]
 
     @cached_property
     def _nodes(self) -> list[int]:
@@ -79,7 +80,8 @@ class SplineVelocity(Transform):
 
     @cached_property
     def _at_nodes(self) -> list[Tensor]:
-        return self._held(self.basis.at(self.basis.lattice(self._nodes)))
+        parts = zip(self.basis.at(self.basis.lattice(self._nodes)), self._top_waves, strict=True)
+        return [waves * (torch.arange(waves.shape[1], device=waves.device) <= top) for waves, top in parts]
 
     @cached_property
     def _to_points(self) -> list[Tensor]:

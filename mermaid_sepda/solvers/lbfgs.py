@@ -43,6 +43,10 @@ class Lbfgs:
         self._last = self._seen(at)
         return self._step()
 
+    def restart(self) -> None:
+        """Keeps the curvature that was learnt, for an objective that has changed a little."""
+        self._last = []
+
     def redirect(self, trial: Evaluation, accepted: Bool[Tensor, " n"]) -> Float[Tensor, "n k"]:
         """Learns from a `trial` even where it was rejected. The step of such a problem is from its last point."""
         pairs = zip(self._seen(trial), self._last, strict=True)
@@ -78,6 +82,7 @@ class Lbfgs:
         convex = (curvature > 0) & curvature.isfinite()
         suited = (curvature / dot(change, solved_change)).clamp_min(self.least_scale)
         self.scale = torch.where(convex, suited, self.scale.to(curvature))
-        new = [torch.where(convex[:, None], x, 0)[:, None] for x in (step, change, solved_change)]
+        everyone = bool(convex.all())
+        new = [(x if everyone else torch.where(convex[:, None], x, 0))[:, None] for x in (step, change, solved_change)]
         kept = (torch.cat([old[:, 1 - self.memory :], x], 1) for old, x in zip(self.history, new, strict=False))
         self.history = list(kept) or new
