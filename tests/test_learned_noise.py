@@ -87,6 +87,13 @@ def test_a_known_covariance_is_recovered_with_true_tensors(shape):
     assert relative_error_of(found, true) < 0.15 and relative_error_of(found[:, 0, 1], true[:, 0, 1]) < 0.15
 
 
+def test_further_rounds_do_not_lock_in_the_errors_of_the_coarse_levels(monkeypatch):
+    monkeypatch.setattr("mermaid_sepda.estimation.groupwise.SETTLED", np.inf)
+    t = truth()
+    found = sepda.estimate(None, t.images).displacement_covariance
+    assert relative_error_of(found[t.inside], t.tensors[t.inside]) < 0.11
+
+
 def test_draws_have_the_true_covariance_between_points():
     assert truth().covariance_error(learned().sample(400, seed=0).maps) < 0.25
 

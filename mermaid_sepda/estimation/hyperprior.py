@@ -25,6 +25,8 @@ LARGE_RESIDUAL = 0.015
 """A residual variance, as a share of the images' own, that could hide displacements of that size."""
 PROBES = 12
 """For the traces, whose error is then a small part of the sampling error of 32 subjects."""
+DOUBT = 0.1
+"""Of the factors' power: fields from coarse fits are wrong by about a third of their size."""
 REACH = 10.0
 """The most that a variance changes in one update."""
 
@@ -53,7 +55,10 @@ class Hyperprior:
         return cls(LowRankPrior(first / REACH**2, factors), shells, first)
 
     def with_factors(self, factors: Float[Tensor, "m size"]) -> Self:
-        return replace(self, prior=LowRankPrior(self.prior.variances, factors.double()))
+        """Which the subjects' own fits suggest. They explain those fits by construction, so the stationary part would
+        fade, and lock in their errors. It keeps `DOUBT` of their power in each half octave."""
+        power = (self.shells @ factors.double().square().sum(0) / self.shells.sum(1)) @ self.shells
+        return replace(self, prior=LowRankPrior(self.prior.variances.maximum(DOUBT * power), factors.double()))
 
     @cached_property
     def probes(self) -> Float[Tensor, "2*probes size"]:

@@ -20,9 +20,8 @@ from .space import Scale
 
 DAMPING = 0.01
 """Of the mean information, assumed everywhere. A subject may show edges where the references have none."""
-STIFFENING = 0.1, 3.0
-"""The share of the mean information that is added everywhere, and the factor of the short waves' diagonal, whose
-information crowds on the edges."""
+LEAK = 0.1
+"""Of the information within a gap between knots, which a stiffened Hessian adds along every axis."""
 WIDENING = 16
 """For a mean as large as a subject's own variation, the bias that is left is then an eighth of its standard error."""
 
@@ -59,12 +58,12 @@ class Hessian:
     prior: LowRankPrior
     weight: Float[Tensor, "#g *points"]
     spread: Float[Tensor, " g"]
-    stiffening: tuple[float, float] = (0.0, 1.0)
+    stiff: bool = False
 
     @cached_property
     def stiffened(self) -> "Hessian":
         """A better preconditioner of flows, which bring edges to where the reference has none at rest."""
-        return replace(self, stiffening=STIFFENING) if self.reference.scale.transform.flows else self
+        return replace(self, stiff=True) if self.reference.scale.transform.flows else self
 
     def problem(self, targets: Tensor, weight: Tensor, mean: Tensor, spread: Float[Tensor, " n"]) -> Problem:
         scale, images = self.reference.scale, self.reference.images(targets, weight)
@@ -108,6 +107,8 @@ class Hessian:
         for i, (f, left, down) in enumerate(channels):
             for j, (g, right, across) in enumerate(channels[: i + 1]):
                 products = (f * g * weights).unflatten(0, (len(dense), -1)).mean(1)
+                if self.stiff and i == j < basis.grid.dim:
+                    products += self._nearby
                 block = separable.gram(products, left, right, down, across)
                 dense[:, edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = block
                 dense[:, edges[j] : edges[j + 1], edges[i] : edges[i + 1]] = block.mT
@@ -115,11 +116,19 @@ class Hessian:
         return dense, basis.adjoint(squares, [m.square() for m in scale.transform.matrices]).flatten().double()
 
     @cached_property
+    def _nearby(self) -> Float[Tensor, "*points"]:
+        """`LEAK` of the local mean of the information, along any axis."""
+        scale = self.reference.scale
+        widths = [scale.transform.basis.pitch / h for h in scale.level.step]
+        blurs = separable.tensors(separable.blurs(scale.level.shape, widths), self.weight)
+        return LEAK * separable.apply(blurs, self.slopes.square().mean((0, 1)))
+
+    @cached_property
     def factor(self) -> BlockCholesky | Downdated:
         scale, (dense, diagonal) = self.reference.scale, self.information
         k, like, shading = len(self.index) - scale.shading.size, self.weight, scale.shading.precision
-        hessian, (leak, crowding) = dense.clone(), self.stiffening
-        hessian.diagonal(dim1=1, dim2=2).add_(torch.cat([leak * diagonal[self.index[:k]], shading]))
+        hessian = dense.clone()
+        hessian.diagonal(dim1=1, dim2=2)[:, k:] += shading
         if len(self.index) == scale.size:
             hessian[:, :k, :k] += self.prior.precision_block(self.index[:k]) / self.spread[:, None, None]
             return BlockCholesky(hessian, like)
@@ -127,7 +136,7 @@ class Hessian:
         spread = self.spread.mean()
         stationary, relief = 1 / (self.prior.variances * spread), self.prior.relief / spread.sqrt()
         hessian.diagonal(dim1=1, dim2=2)[:, :k] += stationary[self.index[:k]]
-        block = BlockCholesky(hessian, hessian, self.index, torch.cat([crowding * diagonal + stationary, shading]))
+        block = BlockCholesky(hessian, hessian, self.index, torch.cat([diagonal + stationary, shading]))
         return Downdated(block, torch.nn.functional.pad(relief, (0, len(shading))), like)
 
     def apply_information(self, rows: Float[Tensor, "g*n size"]) -> Float[Tensor, "g*n size"]:

@@ -32,7 +32,7 @@ USUAL_KNOTS, MOST_KNOTS = {2: 620, 3: 900}, {2: 4000, 3: 3000}
 """For a given layout, whose algebra is dense: what takes under a second, and what takes about a minute."""
 FLOW_KNOTS, FLOW_VOXELS_PER_KNOT = {2: 1000, 3: 14_000}, 3.0
 """For learned noise. The first makes knots about 6 mm apart in a brain, which follows the ventricles."""
-POINTS_PER_KNOT = {2: 3.0, 3: 2.3}
+POINTS_PER_KNOT = {2: 3.0, 3: 2.6}
 """Along each axis of the finest level: four to five points for each unknown."""
 COARSEST_POINTS = {2: 14, 3: 9}
 """Along the longest side. Coarser levels show only the outline."""
@@ -130,7 +130,7 @@ def pyramid(basis: Basis, flows: bool) -> list[Scale]:
     gap = max(basis.pitch / POINTS_PER_KNOT[grid.dim], step.min())
     scales: list[Scale] = []
     while not scales or (voxels * step).max() / gap >= COARSEST_POINTS[grid.dim]:
-        strides = np.clip(np.floor(gap / step + 0.35), 1, np.maximum(voxels // 3, 1)).astype(int)
+        strides = np.clip(gap / step if flows else np.floor(gap / step + 0.35), 1, np.maximum(voxels // 3, 1))
         widths = np.maximum(BLUR * strides, LEAST_BLUR) * (COARSE_BLUR if scales else 1.0)
         level = Level.strided(grid, basis.box, strides.tolist(), widths.tolist())
         transform, shading = SplineVelocity(basis, level.axes, flows), Shading(level, basis.box, basis.like)

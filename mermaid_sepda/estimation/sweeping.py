@@ -20,8 +20,6 @@ Own = Callable[[Sequence[int]], Tensor]
 
 MATRIX_VALUES, POINTS_AT_ONCE, ACCELERATOR_ROOM = 2**22, 2**18, 32
 """Sizes of a batch that a processor's cache holds, and how many times more keep a GPU busy."""
-SHARED_FROM = 16
-"""So many subjects make an even number of batches, for two threads to share."""
 
 
 def batches_of(dataset: Dataset, shared: tasks.Sweep | Hessian, subjects: Sequence[int]) -> list[list[int]]:
@@ -30,9 +28,8 @@ def batches_of(dataset: Dataset, shared: tasks.Sweep | Hessian, subjects: Sequen
         return dataset.images.batches(subjects, room * MATRIX_VALUES // shared.scale.size**2)
     most = min(256 * room, max(1, room * POINTS_AT_ONCE // math.prod(shared.reference.scale.level.shape)))
     count = -(-len(subjects) // most)
-    if room == 1 and len(subjects) >= SHARED_FROM:  # whatever the threads, so that those do not change the result
-        count += count % 2
-    count = min(count, len(subjects))
+    if room == 1 and len(subjects) > most // 2:  # even, for two threads, and the same for one
+        count = min(count + count % 2, len(subjects))
     return [list(subjects[len(subjects) * i // count : len(subjects) * (i + 1) // count]) for i in range(count)]
 
 

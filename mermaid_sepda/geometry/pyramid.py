@@ -43,10 +43,10 @@ class Level:
         return cls(grid, grid.cells(cells), step, widths)
 
     @classmethod
-    def strided(cls, grid: Grid, box: Box, strides: Sequence[int], widths: Sequence[float]) -> Self:
-        """Every `strides`-th voxel of `box`."""
+    def strided(cls, grid: Grid, box: Box, strides: Sequence[float], widths: Sequence[float]) -> Self:
+        """Points `strides` voxels apart in `box`."""
         parts = list(zip(box, strides, grid.step, strict=True))
-        axes = [np.arange(low + (high - low) % s // 2, high + 1.0, s) * h for (low, high), s, h in parts]
+        axes = [np.arange(low + (high - low) % s // 2, high + 0.5, s) * h for (low, high), s, h in parts]
         return cls(grid, axes, tuple(s * h for _, s, h in parts), tuple(widths))
 
     @property

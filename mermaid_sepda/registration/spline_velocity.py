@@ -18,8 +18,8 @@ from ..geometry.grid import Axes, mesh, per_axis
 from ..geometry.reading import read_linearly
 from .transform import Transform, Warp
 
-NODES_PER_KNOT = {2: 1.5, 3: 1.0}
-"""With 1.5 a fit to volumes would take a third longer, and labels overlap by only 0.002 more."""
+NODES_PER_KNOT = {2: 1.5, 3: 1.3}
+"""With fewer, labels overlap less; more only take longer."""
 HELD_WAVES = 0.75
 """Of the shortest wave that the points could hold. The images there are too blurred to show shorter ones."""
 
