@@ -18,9 +18,9 @@ from .space import Scale
 Results = tuple[Tensor, ...]
 
 TOLERANCE = {True: 0.03, False: 0.16}
-"""In nats for each degree of freedom, by whether the transform is a flow. A flow's steps foresee a third of what is left,
-which is then 0.4 posterior standard deviations. A displacement's Hessian is nearly exact, so a last step takes it on
-from 0.6."""
+"""In nats for each degree of freedom, by whether the transform is a flow. A flow's steps foresee a third of what is
+left, which is then 0.4 posterior standard deviations. A displacement's Hessian is nearly exact, so a last step takes
+it on from 0.6."""
 ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
 FAR_OFF, STRAGGLING = 2.0, 3.0
 """Times the expected squared residual: where edges start to count as outlying, and where a subject is left behind."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -56,22 +57,22 @@ class Grid:
     def dim(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """The physical length of one unit."""
         return max((n - 1) * h for n, h in zip(self.shape, self.spacing, strict=True))
 
-    @property
+    @cached_property
     def step(self) -> tuple[float, ...]:
         """The voxel size in units, which is what mermaid calls spacing."""
         return tuple(h / self.scale for h in self.spacing)
 
-    @property
+    @cached_property
     def extent(self) -> tuple[float, ...]:
         """The position of the last voxel."""
         return tuple((n - 1) * h for n, h in zip(self.shape, self.step, strict=True))
 
-    @property
+    @cached_property
     def period(self) -> tuple[float, ...]:
         """The length after which Fourier operators repeat."""
         return tuple(n * h for n, h in zip(self.shape, self.step, strict=True))

@@ -114,9 +114,7 @@ def natural_spline(size: int, points: NDArray[np.float64], derivative: bool = Fa
 
     Past the ends the spline goes on as a straight line.
     """
-    eye = np.eye(size)
-    curvature = np.zeros((size, size))
-    curvature[1:-1] = solve_banded((1, 1), np.tile([[1.0], [4.0], [1.0]], size - 2), 6 * np.diff(eye, 2, axis=0))
+    eye, curvature = np.eye(size), _curvature(size)
     inside = np.clip(points, 0, size - 1)
     cell = np.minimum(inside.astype(int), size - 2)
     t = (inside - cell)[:, None]
@@ -125,6 +123,14 @@ def natural_spline(size: int, points: NDArray[np.float64], derivative: bool = Fa
     slope = eye[cell + 1] - eye[cell] + ((1 - 3 * s**2) * left + (3 * t**2 - 1) * right) / 6
     value = s * eye[cell] + t * eye[cell + 1] + ((s**3 - s) * left + (t**3 - t) * right) / 6
     return np.asarray(slope if derivative else value + (points - inside)[:, None] * slope)
+
+
+@lru_cache(32)
+def _curvature(size: int) -> Matrix:
+    """From values at the nodes to the natural spline's second derivative there."""
+    bands, curvature = np.tile([[1.0], [4.0], [1.0]], size - 2), np.zeros((size, size))
+    curvature[1:-1] = solve_banded((1, 1), bands, 6 * np.diff(np.eye(size), 2, axis=0))
+    return curvature
 
 
 def spline_within(size: int, points: NDArray[np.float64], ends: Sequence[float]) -> Matrix:

@@ -53,7 +53,7 @@ class Affine(Transform):
     start: Float[Tensor, "#n d+1 d+1"]
     motion: Motion = "affine"
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.generators)
 

@@ -21,8 +21,8 @@ from .stationary import Cosines, Stationary
 
 ROUNDS, REFINEMENTS = 12, 2
 """Bounds on loops that ordinary pairs leave sooner."""
-COARSE_ROUNDS, FINE_ROUNDS = 2, 8
-"""Of solving and refitting. Coarse levels only lead to the optimum, so their hyperparameters need not settle."""
+FINE_ROUNDS = 8
+"""Of solving and refitting. Coarse levels only lead to the optimum, so they are solved once."""
 STEPS_A_ROUND = 25
 """The time step is chosen anew between rounds, before a growing velocity makes it unstable."""
 SETTLED, LOOSELY_SETTLED = 0.2, 1.0
@@ -72,25 +72,35 @@ def enter(pair: Pair, stage: Stage, resolution: float) -> Stage:
 
 def descend(pair: Pair, stage: Stage, levels: list[float], run: Run) -> Stage:
     for resolution in levels:
-        last = resolution == math.inf
-        stage = learn(enter(pair, stage, resolution), run, FINE_ROUNDS if last else COARSE_ROUNDS)
+        stage = enter(pair, stage, resolution)
+        if resolution == math.inf:
+            return learn(stage, run)
+        stage = stage.solved(run, SLACK, STEPS_A_ROUND)[0]
+        stage = replace(stage, spectrum=_suggested(stage, stage))
     return stage
 
 
-def learn(stage: Stage, run: Run, rounds: int) -> Stage:
+def _suggested(solved: Stage, refitted: Stage) -> Spectrum:
+    """The prior that a `solved` stage suggests, under the likelihood of the `refitted` one."""
+    if not solved.deformation.count:
+        return solved.spectrum
+    likelihood, modes = refitted.likelihood, solved.deformation.modes
+    noisy = likelihood.across_contrasts or is_white(refitted.state.misfit, likelihood.noise[1])
+    gain = refitted.worth / solved.worth
+    return solved.spectrum.fitted(
+        Estimate(modes, solved.coefficients, solved.variances, solved.information, gain, noisy)
+    )
+
+
+def learn(stage: Stage, run: Run) -> Stage:
     """Solves and refits the likelihood and the prior in turn, until the degrees of freedom have settled."""
     change, pace = 0.0, 1.0
-    for _ in range(rounds if stage.deformation.count else 2):
+    for _ in range(FINE_ROUNDS if stage.deformation.count else 2):
         solved = stage.solved(run, SLACK, STEPS_A_ROUND)[0]
-        stage, information, deformation = solved.refitted(), solved.information, solved.deformation
-        if not deformation.count:
+        stage, information = solved.refitted(), solved.information
+        if not stage.deformation.count:
             continue
-        gain, area = stage.worth / solved.worth, stage.likelihood.noise[1]
-        noisy = stage.likelihood.across_contrasts or is_white(stage.state.misfit, area)
-        coefficients = solved.coefficients
-        best = solved.spectrum.fitted(
-            Estimate(deformation.modes, coefficients, solved.variances, information, gain, noisy)
-        )
+        gain, best = stage.worth / solved.worth, _suggested(solved, stage)
         before = information.degrees(solved.variances)
         change, earlier = information.degrees(replace(stage, spectrum=best).variances * gain) - before, change
         if change * earlier < 0:  # An overshoot, which full steps would repeat.

@@ -75,7 +75,8 @@ def solve_pair(pair: Pair, model: Model, run: Run) -> tuple[Solution, Checks]:
 
 def _identical(pair: Pair) -> bool:
     """Up to a gain and an offset. Such images need no coarse levels, whose blur would only lead them astray."""
-    return any(torch.allclose(pair.source, sign * pair.target, atol=1e-4) for sign in (1, -1))
+    sign = (pair.source.flatten() @ pair.target.flatten()).sign()
+    return bool(torch.addcmul(pair.source, sign, pair.target, value=-1).abs_().max() < 2e-4)
 
 
 def _other_contrast(pair: Pair, matrix: Tensor) -> bool:

@@ -77,7 +77,7 @@ def regress(at: Comparison, whitening: Whitening | None = None) -> tuple[Tensor,
 
 def unexplained(at: Comparison) -> Float[Tensor, " n"]:
     """The share of each target's variance that no gain and offset of its warped source account for."""
-    weight = at.weight.flatten(1) / at.weight.flatten(1).sum(1, keepdim=True)
-    x, y = (v - (v * weight).sum(1, keepdim=True) for v in (at.warped.flatten(1), at.target.flatten(1)))
-    xx, xy, yy = ((a * b * weight).sum(1, dtype=torch.float64) for a, b in ((x, x), (x, y), (y, y)))
+    both, weight = torch.stack([at.warped, at.target], 1).flatten(2), at.weight.flatten(1)[:, None]
+    both -= both @ weight.mT / weight.sum(2, keepdim=True)
+    xx, xy, _, yy = ((both * weight) @ both.mT).flatten(1).double().T
     return (1 - xy**2 / (xx * yy).clamp_min(1e-24)).clamp_min(0)

@@ -156,7 +156,7 @@ class Stage:
         direction = (
             Lbfgs(precondition, MEMORY, self._secants()) if run.solver == "lbfgs" else NewtonKrylov(precondition)
         )
-        nats, steps = slack * run.tolerance * degrees / self.spread, min(iterations, run.steps_left)
+        nats, steps = slack * run.tolerance * degrees, min(iterations, run.steps_left)
         outcome = minimise(problem, self.state, direction, nats, steps, PATIENCE, run.record)
         secants = None
         if isinstance(direction, Lbfgs) and direction.history:
