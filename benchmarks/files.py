@@ -1,4 +1,6 @@
-"""Reading files and `sepda apply` beside SimpleITK, in CPU seconds on one thread: `python -m benchmarks.files [PART ...]`
+"""Reading files and `sepda apply` beside SimpleITK, in CPU seconds on one thread.
+
+    python -m benchmarks.files [PART ...]
 
 The small image is a hippocampus crop, and the large one MNI152 at 1 mm. "Difference" is the largest between the two
 results, over the image's range.

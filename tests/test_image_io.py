@@ -328,3 +328,15 @@ def test_real_cohorts(data):
     colin = io.Cohort([data / "colin27"], io.read_image(io.find_images([data / "mni152"])[0]))
     centres = [ndimage.center_of_mass(image > 20) for image in (colin[0], colin.reference.data)]
     assert centres[0] == pytest.approx(centres[1], abs=1.5)
+
+
+@given(
+    order=st.permutations([0, 1, 2]),
+    steps=st.lists(st.sampled_from([1, -1, 0.6, -1.7]), min_size=3, max_size=3),
+    offset=st.lists(st.integers(-4, 9), min_size=3, max_size=3),
+)
+def test_labels_along_parallel_axes_land_where_scipy_puts_them(order, steps, offset):
+    labels, matrix = np.arange(1, 337, dtype=np.int32).reshape(6, 7, 8), np.diag(steps)[:, order]
+    placement = io.Placement(io.Geometry.of((6, 7, 8)), io.Geometry.of((9, 5, 4)), matrix, np.add(offset, 0.23))
+    expected = ndimage.affine_transform(labels, matrix, placement.offset, (9, 5, 4), order=0, mode="grid-constant")
+    assert (placement.labels(labels) == expected).all()

@@ -9,7 +9,7 @@ import numpy as np
 from ..api.estimate import estimate
 from ..errors import InputError
 from ..plugin.image_io import Cohort
-from ..plugin.image_io.cohort import Align
+from ..plugin.image_io.alignment import Align
 from ..plugin.image_io.finding import Search
 from ..plugin.image_io.gaps import with_nan
 from ..registration.affine import Motion

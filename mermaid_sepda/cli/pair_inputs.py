@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..plugin.image_io import Placement, Scan, read_image
-from ..plugin.image_io.cohort import Align, Levels
+from ..plugin.image_io.alignment import Align
+from ..plugin.image_io.levels import require_deformable
 from ..plugin.image_io.transforms import read_affine
 from .landmarks import Landmarks, read_landmarks
 from .options import labels_on, mask_on
@@ -52,10 +53,11 @@ class PairInputs:
             raise InputError(f"{files.initial} says where the source lies, so it does not go with --align {align}.")
         source, target = read_image(files.source), read_image(files.target)
         notes = {scan.name: scan.notes for scan in (source, target)}
+        for scan in (source, target):
+            require_deformable(scan)
         if files.initial is None:
             placement = placed(source, target, align, movable)
         else:
-            Levels.of(source), Levels.of(target)
             if source.data.ndim != target.data.ndim:
                 raise InputError(f"{source.name} is {source.data.ndim}D, but {target.name} is {target.data.ndim}D.")
             placement = read_affine(files.initial, source.geometry, target.geometry)

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..plugin.image_io.cohort import Align
+from ..geometry.foreground import foreground
+from ..plugin.image_io.alignment import Align
 from ..registration.register import Registration, register
 from ..report.folder import ResultFolder
 from ..report.labels import add_labels
@@ -105,9 +106,10 @@ class Job:
         summary = {"Images": f"{files.source.name} onto {files.target.name}, {described(geometry)}", **lines}
         summary["Solver"] = match.message
         figures = {"converged": match.converged, "alpha": match.alpha, "noise_sd": match.noise_sd}
-        parts = [add_match(folder, match, inputs.source, placement, inputs.mask)]
+        anatomy = foreground(inputs.target.data, inputs.mask)
+        parts = [add_match(folder, match, inputs.source, placement, inputs.mask, anatomy)]
         if post is not None:
-            parts.append(add_posterior(folder, post, placement, inputs.mask))
+            parts.append(add_posterior(folder, post, placement, anatomy))
         if inputs.labels is not None:
             parts.append(add_labels(folder, match, post, inputs.labels, inputs.target_labels, placement, self.seed))
         if (marks := inputs.landmarks) is not None:

@@ -7,8 +7,10 @@ import torch
 
 from ..errors import InputError
 from ..geometry.grid import Grid
-from ..plugin.image_io import Cohort, Placement, Scan
-from ..plugin.image_io.cohort import Align
+from ..plugin.image_io import Placement, Scan
+from ..plugin.image_io.alignment import Align, aligned
+from ..plugin.image_io.gaps import mark_gaps
+from ..plugin.image_io.scan import thinned
 from ..registration.pair import COARSEST, Pair, anatomy
 from ..registration.search import LOCAL, find_start, moments_under
 
@@ -19,16 +21,26 @@ WHOLE = 0.98
 def placed(source: Scan, target: Scan, align: Align, movable: bool) -> Placement:
     """As `Cohort` places it. If that cuts its anatomy off and it is `movable`, "auto" shifts it by whole voxels to
     where a coarse rigid fit, from there or from the centres, finds the target."""
+
+    def by(how: Align) -> Placement:
+        return aligned([source.name], [source.geometry], lambda _: mark_gaps(source), target, how)[1][0]
+
     if not (movable and align == "auto" and source.geometry.placed and target.geometry.placed):
-        return Cohort([source.name], target, align).placements[0]
+        return by(align)
     centred = Placement.between(source.geometry, target.geometry, source.name, "centre")
     try:
-        first = Cohort([source.name], target, align).placements[0]
+        first = by(align)
     except InputError:  # The headers lie far apart. Any other fault is raised again.
-        first = Cohort([source.name], target, "centre").placements[0]
-    if first.identical or first.inverse.covered()[anatomy(torch.from_numpy(source.data))].mean() > WHOLE:
+        first = by("centre")
+    if first.identical or _covered_share(first, source) > WHOLE:
         return first
     return max((_shifted(start, source, target) for start in (first, centred)), key=lambda found: found[1])[0]
+
+
+def _covered_share(placement: Placement, source: Scan) -> float:
+    """Of the source's anatomy."""
+    covered, image = thinned(placement.inverse.covered()), np.ascontiguousarray(thinned(source.data))
+    return float(covered[anatomy(torch.from_numpy(image))].mean())
 
 
 def _shifted(start: Placement, source: Scan, target: Scan) -> tuple[Placement, float]:

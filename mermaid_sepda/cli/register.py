@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConvergenceError, InputError
-from ..plugin.image_io.cohort import Align
+from ..plugin.image_io.alignment import Align
 from ..report.folder import ResultFolder
 from . import many_pairs
 from .console import finish, progress

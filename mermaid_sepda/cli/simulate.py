@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..geometry.foreground import foreground
 from ..geometry.reading import nearest
 from ..plugin.image_io import Scan, read_image, write_image, write_map
-from ..plugin.image_io.cohort import Levels
+from ..plugin.image_io.levels import require_deformable
 from ..report.figures import plot_maps
 from ..report.folder import UNFINISHED, ResultFolder
 from ..report.progress import load_arrays, save_arrays
@@ -82,7 +82,7 @@ def run(
         geometry = replace(scan.geometry, placed=fit.geometry.placed, declared=fit.geometry.declared)
         scan = replace(scan, geometry=geometry)
     notes = {scan.name: scan.notes}
-    Levels.of(scan)
+    require_deformable(scan)
     geometry, grid, image = scan.geometry, scan.geometry.grid, on_device(scan.data, device)
     fields = chosen.noise(noise, geometry)
     if fields is None or fields.amplitudes is None:

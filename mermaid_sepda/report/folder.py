@@ -21,6 +21,9 @@ from .tables import Columns, write_table
 
 UNFINISHED = ".unfinished"
 
+Findings = tuple[dict[str, str], dict[str, Any]]
+"""What a part of a report found: lines of the summary, and numbers for the record."""
+
 
 class FileInTheWay(InputError):
     """Unlike other faults in the input, this one does not spoil the work that has been done."""

@@ -11,9 +11,8 @@ from ..geometry.reading import voted
 from ..plugin.image_io import Placement, write_image
 from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
-from .folder import ResultFolder
+from .folder import Findings, ResultFolder
 from .record import plain
-from .registration import Findings, source_voxels
 
 
 def add_labels(
@@ -26,7 +25,8 @@ def add_labels(
     seed: int,
 ) -> Findings:
     """`labels` lie on the source's own grid, and the `true` ones on the target's."""
-    geometry, warped = placement.common, voted(torch.from_numpy(labels), source_voxels(match, placement)).numpy()
+    geometry, points = placement.common, placement.of_map(plain(match.map))
+    warped = voted(torch.from_numpy(labels), torch.from_numpy(points)).numpy()
     write_image(folder.image("warped_labels"), warped, geometry, labels=True)
     values, counts = np.unique(labels[labels != 0], return_counts=True)
     found = np.bincount(np.searchsorted(values, warped[warped != 0]), minlength=len(values))

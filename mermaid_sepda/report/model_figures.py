@@ -22,8 +22,6 @@ SHOWN_CELLS, SQUARINGS = {2: 400, 3: 96}, 5
 """Along the longest side of the lattice on which a mode's flow is found, by scaling and squaring."""
 
 Through = Sequence[int] | None
-Findings = tuple[dict[str, str], dict[str, Any]]
-"""In words, and as numbers for the record."""
 
 
 @dataclass(frozen=True)

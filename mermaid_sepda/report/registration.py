@@ -2,33 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import chdtri
 
-from ..geometry.foreground import foreground
 from ..geometry.reading import inside, resampled
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..plugin.image_io.transforms import write_affine
+from ..plugin.image_io.writing import write_points
 from ..registration.affine import moved
 from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
 from .figures import PLANES, chart, plain_ticks, plot_convergence, plot_maps, viewing
-from .folder import ResultFolder
+from .folder import Findings, ResultFolder
 from .overlays import alike, plot_grid, plot_overlay
 from .record import plain
 from .uncertainty import plot_ellipses, plot_spectrum
-
-Findings: TypeAlias = tuple[dict[str, str], dict[str, Any]]  # in words, and as numbers for the record
-
-
-def source_voxels(match: Registration, placement: Placement) -> torch.Tensor:
-    """Where each target voxel lies in the source's file, `[d, *grid]`."""
-    index = placement(np.moveaxis(plain(match.map), 0, -1) / match.grid.step)
-    return torch.from_numpy(np.ascontiguousarray(np.moveaxis(index, -1, 0), np.float32))
 
 
 def _to_source(placement: Placement) -> NDArray[Any]:
@@ -36,12 +28,11 @@ def _to_source(placement: Placement) -> NDArray[Any]:
     return placement.linear if placement.own.unit == placement.common.unit else np.eye(len(placement.matrix))
 
 
-def _inverse_on_source(match: Registration, placement: Placement) -> NDArray[Any]:
-    """The inverse map on the grid of the source's file, in that grid's units."""
-    own = placement.own
-    voxels = placement.inverse(np.indices(own.shape, np.float32).reshape(len(own.shape), -1).T)
-    found = placement(plain(match.inverse_transform(voxels))) * own.grid.step
-    return found.T.reshape(-1, *own.shape)
+def _inverse_points(match: Registration, placement: Placement) -> NDArray[Any]:
+    """Where each voxel of the source's file lies on the target, `[d, *source grid]` in voxels."""
+    voxels = placement.inverse.positions()
+    found = plain(match.inverse_transform(voxels.reshape(len(voxels), -1).T))
+    return np.asarray(found.T.reshape(voxels.shape))
 
 
 def _affine_part(match: Registration, placement: Placement) -> Placement:
@@ -52,25 +43,30 @@ def _affine_part(match: Registration, placement: Placement) -> Placement:
 
 
 def add_match(
-    folder: ResultFolder, match: Registration, source: Scan, placement: Placement, mask: NDArray[np.bool_] | None
+    folder: ResultFolder,
+    match: Registration,
+    source: Scan,
+    placement: Placement,
+    mask: NDArray[np.bool_] | None,
+    anatomy: NDArray[np.bool_],
 ) -> Findings:
+    """`mask` and `anatomy` are the target's."""
     geometry, target, unmatched = placement.common, plain(match.target), plain(match.unmatched)
-    jacobian = plain(match.jacobian) * np.linalg.det(placement.linear)
-    voxels = source_voxels(match, placement)
+    jacobian = plain(match.jacobian) * float(np.linalg.det(placement.linear))
+    voxels = torch.from_numpy(placement.of_map(plain(match.map)))
     warped = resampled(torch.from_numpy(source.data), voxels).numpy()
     for name, image in (("warped", warped), ("jacobian", jacobian), ("unmatched", unmatched)):
         write_image(folder.image(name), image, geometry)
     write_map(folder.field("displacement", geometry), plain(match.map), placement)
-    write_map(
-        folder.field("inverse_displacement", source.geometry), _inverse_on_source(match, placement), placement.inverse
-    )
+    inverse = folder.field("inverse_displacement", source.geometry)
+    write_points(inverse, _inverse_points(match, placement), geometry, source.geometry)
     write_vectors(folder.field("momentum", geometry), plain(match.momentum), geometry)
     write_affine(folder.file("affine.mat"), _affine_part(match, placement))
     _add_figures(folder, match, warped, geometry)
 
     counted = inside(source.data.shape, voxels).numpy() & (True if mask is None else mask)
-    before, after = (float(np.corrcoef(x[counted], target[counted])[0, 1]) for x in (plain(match.source), warped))
-    share = float(unmatched[foreground(target, mask)].mean())
+    before, after = (_correlation(x[counted], target[counted]) for x in (plain(match.source), warped))
+    share = float(unmatched[anatomy].mean())
     findings = {
         "Model": f"{match.kind} transform, {match.similarity} likelihood",
         "Checks": f"likeness {match.likeness:.2f}, round trip {match.round_trip:.2g} {geometry.unit}",
@@ -80,6 +76,11 @@ def add_match(
     }
     figures = {name: getattr(match, name) for name in ("kind", "similarity", "likeness", "round_trip")}
     return findings, figures | {"unmatched": share, "correlation": after, "least_jacobian": float(jacobian.min())}
+
+
+def _correlation(one: NDArray[Any], other: NDArray[Any]) -> float:
+    x, y = (torch.from_numpy(values - values.mean()) for values in (one, other))
+    return float((x * y).sum() / (x.square().sum().sqrt() * y.square().sum().sqrt()))
 
 
 def _add_figures(folder: ResultFolder, match: Registration, warped: NDArray[Any], geometry: Geometry) -> None:
@@ -105,15 +106,13 @@ def _add_figures(folder: ResultFolder, match: Registration, warped: NDArray[Any]
         folder.add_figure("convergence.png", plot_convergence(match.history, "iteration"), caption)
 
 
-def add_posterior(
-    folder: ResultFolder, post: Posterior, placement: Placement, mask: NDArray[np.bool_] | None
-) -> Findings:
-    geometry, linear, target = placement.common, _to_source(placement).astype(np.float32), plain(post.match.target)
-    covariance = np.einsum("ij,...jk,lk->...il", linear, plain(post.covariance), linear, optimize=True)
-    sd = np.sqrt(np.einsum("...ii", covariance) / len(linear))
-    region = foreground(target, mask)
+def add_posterior(folder: ResultFolder, post: Posterior, placement: Placement, region: NDArray[np.bool_]) -> Findings:
+    """`region` is the target's anatomy."""
+    geometry, linear, target = placement.common, _to_source(placement), plain(post.match.target)
+    covariance = plain(post.covariance)
+    sd = np.sqrt(np.tensordot(covariance, (linear.T @ linear / len(linear)).astype(covariance.dtype)))
     write_image(folder.image("displacement_sd"), sd, geometry)
-    write_covariance(folder.image("covariance/covariance"), covariance, geometry)
+    write_covariance(folder.image("covariance/covariance"), covariance, geometry, linear)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
     ellipses: Any = plot_ellipses(post, chart(5.8, 5.8, top=0.35)[1] if sd.ndim == 2 else None)

@@ -12,8 +12,8 @@ from ..analysis.scores import Scores
 from ..geometry.spline import Spline
 from ..plugin.image_io import Geometry, write_image
 from .figures import plot_maps
-from .folder import ResultFolder
-from .model_figures import Findings, Presentation, Through, anatomy_of, geometry_for
+from .folder import Findings, ResultFolder
+from .model_figures import Presentation, Through, anatomy_of, geometry_for
 from .record import plain
 from .studies import LEVEL
 from .subjects import subject_folders

@@ -12,8 +12,8 @@ from ..analysis.regions import region_table, template_labels, volume_table
 from ..estimation.fit import FittedModel
 from ..plugin.image_io import Geometry, write_image
 from .figures import chart, plot_maps
-from .folder import ResultFolder
-from .model_figures import Findings, Presentation, Through, anatomy_of, geometry_for
+from .folder import Findings, ResultFolder
+from .model_figures import Presentation, Through, anatomy_of, geometry_for
 from .record import plain
 
 LEVEL = 0.05

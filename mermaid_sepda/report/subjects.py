@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..analysis.subjects import Subjects
-from ..geometry.spline import Spline
-from ..plugin.image_io import Cohort, write_image, write_map, write_vectors
+from ..geometry.reading import resampled
+from ..plugin.image_io import Cohort, write_image, write_map
 from ..plugin.image_io.finding import suffix_of
+from ..plugin.image_io.writing import write_points
 from .folder import ResultFolder
 from .record import plain
 
@@ -27,15 +27,11 @@ def add_subject_maps(folder: ResultFolder, subjects: Subjects, cohort: Cohort, c
         one, home, placement, scan = subjects[i], homes[i], cohort.placements[i], cohort.scan(i)
         inverse, own = plain(one.inverse_maps[0]), placement.own
         write_map(folder.field(f"{home}/displacement", geometry), inverse, placement)
-        index = np.moveaxis(placement(np.moveaxis(inverse, 0, -1) / grid.step), -1, 0).astype(np.float32)
-        within = (abs(index.T + 0.5 - np.divide(own.shape, 2)) <= np.divide(own.shape, 2)).all(-1).T
-        warped = Spline(torch.from_numpy(scan.data))(torch.from_numpy(index)[None])[0].numpy()
-        write_image(folder.image(f"{home}/warped"), warped * within, geometry)
+        warped = resampled(torch.from_numpy(scan.data), torch.from_numpy(placement.of_map(inverse)))
+        write_image(folder.image(f"{home}/warped"), warped.numpy(), geometry)
         size = abs(np.linalg.det(placement.matrix)) * np.prod(own.spacing) / np.prod(geometry.spacing)
         write_image(folder.image(f"{home}/log_jacobian"), plain(one.log_jacobians[0]) + np.log(size), geometry)
 
-        shifts = plain(one.maps[0]) - plain(grid.identity(torch.empty(0)))
-        voxels: Any = np.moveaxis(np.indices(own.shape, float), 0, -1)
-        moved: Any = np.stack([placement.inverse.image(x) for x in shifts], -1) / grid.step + placement.inverse(voxels)
-        back = (geometry.to_world(moved) - own.to_world(voxels)) @ own.directions
-        write_vectors(folder.field(f"{home}/inverse_displacement", own), np.moveaxis(back, -1, 0), own)
+        shifts = plain(grid.to_index(torch.as_tensor(one.maps[0]).cpu() - grid.identity(torch.empty(0))))
+        back = placement.inverse.positions() + [placement.inverse.image(shift) for shift in shifts]
+        write_points(folder.field(f"{home}/inverse_displacement", own), back, geometry, own)

@@ -1,11 +1,11 @@
 """Many image files as one lazily read sequence on one grid and one intensity scale."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,43 +13,13 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...geometry.gaps import filled
-from ...geometry.grid import MIN_SIDE
+from .alignment import Align, Progress, aligned
 from .finding import Search, Source
 from .gaps import read_with_gaps, with_nan
-from .scan import Alignment, Geometry, Placement, Scan
-
-Align: TypeAlias = Literal["auto", "world", "centre", "rigid", "affine"]
+from .levels import Levels
+from .scan import Geometry, Scan
 
 KEPT_BYTES = 2**29  # files up to this much in all are read only once
-SAME_CONTRAST = 1.5  # within this factor, differences in gain are left to the estimators, which model them
-CLEARLY = 0.05  # the gain in correlation for which pictures are scaled, since that hides any real difference in size
-
-
-@dataclass(frozen=True)
-class Levels:
-    """An image's dark level, and how far its bright part stands above it. Neither depends much on its shape."""
-
-    floor: float
-    contrast: float
-
-    @classmethod
-    def of(cls, scan: Scan) -> "Levels":
-        if min(scan.data.shape) < MIN_SIDE:
-            raise InputError(f"{scan.name} has fewer than {MIN_SIDE} voxels along one axis, too few to deform.")
-        bright = scan.data > scan.data.mean(dtype=np.float64)
-        if bright.all() or not bright.any():
-            raise InputError(f"{scan.name} is constant, so it shows no deformation.")
-        floor = float(np.quantile(scan.data[~bright], 0.01))
-        heights = scan.data[scan.data > floor] - floor
-        contrast = heights.mean(dtype=np.float64)
-        for _ in range(6):  # towards the mean of what exceeds half that mean, which no amount of background changes
-            heights = heights[heights > np.float32(contrast / 2)]
-            contrast = heights.mean(dtype=np.float64)
-        return cls(floor, float(contrast))
-
-    def near(self, other: "Levels") -> bool:
-        ratio, shift = self.contrast / other.contrast, abs(self.floor - other.floor) / other.contrast
-        return 1 / SAME_CONTRAST < ratio < SAME_CONTRAST and shift < SAME_CONTRAST - 1
 
 
 @dataclass(frozen=True)
@@ -80,7 +50,7 @@ class Cohort:
         paths: Iterable[str | PathLike[str]],
         reference: Scan | None = None,
         align: Align = "auto",
-        progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
+        progress: Progress = lambda items, _: items,
         suffix: str | None = None,
     ) -> None:
         search = Search(suffix)
@@ -107,19 +77,8 @@ class Cohort:
         self.reference = reference or self.scan(self._typical())
         self.geometry = self.reference.geometry
         self._levels = Levels.of(self.reference)
-        self.align: Alignment | Literal["rigid", "affine"] = self._best_alignment() if align == "auto" else align
-        start: Alignment = "centre" if self.align in ("rigid", "affine") else self.align
-        placed: dict[Geometry, Placement] = {}
-        for member in self._members:
-            if member.geometry not in placed:
-                placed[member.geometry] = Placement.between(member.geometry, self.geometry, member.name, start)
-        self.placements = [placed[member.geometry] for member in self._members]
-        if align in ("rigid", "affine"):
-            from .prealignment import prealigned
-
-            for i in progress(range(len(self)), "Aligning"):
-                images = self.scan(i).data, self.reference.data
-                self.placements[i] = prealigned(self.placements[i], *images, rigid=align == "rigid")
+        geometries = [member.geometry for member in self._members]
+        self.align, self.placements = aligned(self.names, geometries, self.scan, self.reference, align, progress)
         self.rescaled = not all(member.levels.near(self._levels) for member in self._members)
 
     @property
@@ -176,46 +135,3 @@ class Cohort:
         """The first of the members whose field of view and voxel size are nearest the cohort's median."""
         sizes = np.log([[np.prod(m.geometry.shape), np.prod(m.geometry.spacing)] for m in self._members])
         return int(abs(sizes - np.median(sizes, 0)).sum(1).round(6).argmin())
-
-    def _best_alignment(self) -> Alignment:
-        common = self.geometry
-        pictures = [i for i, member in enumerate(self._members) if not (member.geometry.placed and common.placed)]
-        crops = [i for i, member in enumerate(self._members) if member.geometry.shape != common.shape]
-        choices: list[Alignment] = ["world", "centre"]
-        if pictures := [i for i in pictures if not _same_grid(self._members[i].geometry, common)]:
-            crops, choices = pictures, ["centre", "corner"]
-            if all(_same_proportions(self._members[i].geometry, common) for i in pictures):
-                choices.append("frame")
-        elif not all(_same_corner(self._members[i].geometry, common) for i in crops):
-            return "world"
-
-        def agreement(align: Alignment) -> float:
-            correlations = [0.0]
-            for index in crops[:: len(crops) // 16 + 1]:
-                scan = self.scan(index)
-                placement = Placement.between(scan.geometry, common, scan.name, align)
-                inside = placement.covered()
-                with np.errstate(invalid="ignore"):
-                    correlations.append(
-                        np.corrcoef(placement.image(scan.data)[inside], self.reference.data[inside])[0, 1]
-                    )
-            mean = float(np.nan_to_num(correlations).sum()) / max(1, len(correlations) - 1)
-            return abs(mean) - CLEARLY * (align == "frame") if pictures else mean  # stains may differ in sign
-
-        return max(choices, key=agreement)
-
-
-def _same_grid(own: Geometry, common: Geometry) -> bool:
-    return own.shape == common.shape and (own.unit != common.unit or np.allclose(own.spacing, common.spacing, atol=0))
-
-
-def _same_proportions(own: Geometry, common: Geometry) -> bool:
-    """Whether one picture may be the other at another resolution, which their files do not declare."""
-    if own.unit == common.unit == "mm" or len(own.shape) != len(common.shape):
-        return False
-    return bool(np.ptp(np.log(np.divide(own.shape, common.shape))) < 0.03)
-
-
-def _same_corner(own: Geometry, common: Geometry) -> bool:
-    same_axes = own.basis.shape == common.basis.shape and np.allclose(own.basis, common.basis, atol=1e-4)
-    return same_axes and bool(abs(common.to_index(own.origin)).max() < 1.5)  # writers count from 0 or from 1

@@ -1,12 +1,14 @@
 """The slices in one DICOM file, each with its own place and rescale: by pydicom, and by nibabel for a mosaic."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import pixels
+from pydicom.tag import Tag
 
 from ...errors import InputError
 from . import dicom_codecs
@@ -35,6 +37,9 @@ class Slice:
     palette: NDArray[Any] | None = None
 
 
+_tag = cache(Tag)  # pydicom is slow to find that a dataset lacks a keyword
+
+
 class _Tags:
     """A frame's attributes: its own functional groups first, then the shared ones, then the file's."""
 
@@ -47,7 +52,7 @@ class _Tags:
         self._places = [*items, dataset, *(dataset.get("DetectorInformationSequence") or [])[:1]]
 
     def get(self, *names: str) -> Any:
-        values = (place.get(name) for name in names for place in self._places)
+        values = (place[tag].value for tag in map(_tag, names) for place in self._places if tag in place.keys())  # noqa: SIM118
         return next((value for value in values if value is not None and value != ""), None)
 
     def numbers(self, *names: str) -> Any:
@@ -65,7 +70,7 @@ def read_slices(path: Path) -> list[Slice]:
     check_claim(path, claimed, path.stat().st_size, ANY_CODEC if syntax.is_compressed or syntax.is_deflated else 1)
     dicom_codecs.register()
     try:
-        frames = dataset.pixel_array.reshape(count, dataset.Rows, dataset.Columns, colours)
+        frames = pixels.pixel_array(dataset).reshape(count, dataset.Rows, dataset.Columns, colours)
     except (ValueError, RuntimeError, AttributeError) as error:
         cause = str(error).splitlines()[-1].strip(" .")
         raise InputError(f"{path} cannot be read: its pixels are cut short or cannot be decoded ({cause}).") from error

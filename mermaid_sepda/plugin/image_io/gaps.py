@@ -14,17 +14,18 @@ from .scan import Scan
 
 
 def read_with_gaps(path: Source) -> list[Scan]:
-    """As `read_images`. Where a scan has no data it is not `measured`, and has its least value."""
-    scans = []
-    for scan in read_images(path, nan=True):
-        data = without_padding(torch.from_numpy(np.require(scan.data, np.float32, ["C", "W"]))[None])[0].numpy()
-        if (gaps := np.isnan(data)).all():
-            raise InputError(f"{scan.name} contains NaN only, so it has no data.")
-        if gaps.any():
-            measured = ~gaps if scan.measured is None else scan.measured & ~gaps
-            scan = replace(scan, data=np.where(gaps, np.nanmin(data), data), measured=measured)
-        scans.append(scan)
-    return scans
+    return [mark_gaps(scan) for scan in read_images(path, nan=True)]
+
+
+def mark_gaps(scan: Scan) -> Scan:
+    """Where the scan has no data it is not `measured`, and has its least value."""
+    data = without_padding(torch.from_numpy(np.require(scan.data, np.float32, ["C", "W"]))[None])[0].numpy()
+    if (gaps := np.isnan(data)).all():
+        raise InputError(f"{scan.name} contains NaN only, so it has no data.")
+    if not gaps.any():
+        return scan
+    measured = ~gaps if scan.measured is None else scan.measured & ~gaps
+    return replace(scan, data=np.where(gaps, np.nanmin(data), data), measured=measured)
 
 
 def with_nan(scan: Scan) -> NDArray[np.float32]:

@@ -48,10 +48,7 @@ def has_nifti_header(path: Path) -> bool:
 
 def read_nifti(path: Path) -> Stored:
     with ImageOpener(str(path)) as file:
-        block = file.read(Nifti2Header.sizeof_hdr)
-        if (kind := _kind(block)) is None:
-            raise ValueError("it has no NIfTI header")
-        header = _parsed(kind, block[: kind.sizeof_hdr])
+        header = _read_header(file)
         fields, intent = header.fields, int(header.fields["intent_code"])
         check_size(path, fields.get_data_shape())
         if math.prod(header.sides[5 if intent in VECTOR_INTENTS else 4 :]) > 1:
@@ -71,6 +68,18 @@ def read_nifti(path: Path) -> Stored:
         values = values.astype(np.float32)
         values[:, :2] *= -1
     return Stored(values, header.geometry, "colour" if colour else "vector", notes=header.notes)
+
+
+def nifti_geometry(path: Path) -> Geometry:
+    with ImageOpener(str(path)) as file:
+        return _read_header(file).geometry
+
+
+def _read_header(file: Any) -> _Header:
+    block = file.read(Nifti2Header.sizeof_hdr)
+    if (kind := _kind(block)) is None:
+        raise ValueError("it has no NIfTI header")
+    return _parsed(kind, block[: kind.sizeof_hdr])
 
 
 def data_file(header: Path) -> Path:

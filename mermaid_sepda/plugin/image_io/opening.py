@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -13,6 +15,7 @@ from . import formats
 from .dicom_series import Series, is_dicom
 from .finding import Search, Source
 from .itk_files import read_with_itk
+from .scan import Geometry
 from .stored import Stored
 
 
@@ -27,27 +30,48 @@ def opened(path: str | PathLike[str]) -> Stored:
         stored = opened(found[0])
         notes = (f"{other.name} was passed over: {reason}" for other, reason in search.passed_over.items())
         return replace(stored, notes=(*stored.notes, *notes))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            stored = _by_format(path if isinstance(path, Series) else formats.header_of(Path(path)))
-    except (InputError, ImportError, MemoryError):
-        raise
-    except Exception as error:  # each library has its own
-        raise InputError(f"{path} cannot be read: {_cause(error)}") from error
+    with _blamed(path):
+        stored = _by_format(path if isinstance(path, Series) else formats.header_of(Path(path)))
     if stored.components == "vector" and stored.values.shape[1] in (3, 4) and stored.values.itemsize == 1:
         stored = replace(stored, components="colour")  # SimpleITK saves colours as plain vectors
-    geometry = stored.geometry
     if stored.values.dtype.kind not in "biuf":
         raise InputError(
             f"{path} holds complex numbers or records, where an image has real ones. Save their magnitude."
         )
+    _check_geometry(stored.geometry, path)
+    return stored
+
+
+def read_geometry(path: Path) -> Geometry:
+    """That of `opened`. Of a NIfTI file only the header is read."""
+    if formats.suffix_of(path) not in formats.NIFTI:
+        return opened(path).geometry
+    from .nifti import nifti_geometry
+
+    with _blamed(path):
+        geometry = nifti_geometry(path)
+    _check_geometry(geometry, path)
+    return geometry
+
+
+@contextmanager
+def _blamed(path: object) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (InputError, ImportError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own
+        raise InputError(f"{path} cannot be read: {_cause(error)}") from error
+
+
+def _check_geometry(geometry: Geometry, path: object) -> None:
     if len(geometry.shape) < 2:
         raise InputError(f"{path} is not a 2D or 3D image: it has {' x '.join(map(str, geometry.size[::-1]))} voxels.")
     if not (np.isfinite(geometry.steps).all() and np.isfinite(geometry.origin).all() and geometry.spacing.all()):
         raise InputError(f"{path} has a header whose spacing or origin is zero or not a number.")
     if np.linalg.det(geometry.directions.T @ geometry.directions) < 0.01:
         raise InputError(f"{path} has a header whose axes are sheared so far that they nearly coincide.")
-    return stored
 
 
 def _by_format(source: Source) -> Stored:

@@ -9,7 +9,7 @@ from ...geometry.pyramid import Level
 from ...registration.alignment import align, search
 from ...registration.problem import Images
 from ...registration.squared_differences import SquaredDifferences
-from .scan import Placement
+from .placement import Placement
 
 ROUNDS = ((12, 24), (24, 48))
 """Cells along the longest side. Between rounds the image is placed anew, which brings in what lay outside."""

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from .opening import opened
+from .placement import Placement
 from .rectifying import rectified
-from .scan import Floats, Geometry, Placement, Scan
+from .scan import Floats, Geometry, Scan
 from .stored import Stored
 from .writing import covariance_files
 

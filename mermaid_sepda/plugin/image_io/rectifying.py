@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...geometry.spline import Spline
-from .scan import Placement
+from .placement import Placement
 from .stored import Stored, check_size
 
 SHEAR = 1e-2

@@ -12,7 +12,8 @@ from ...geometry.reading import inside
 from ...geometry.spline import Spline
 from ..quiet import quiet
 from .opening import opened
-from .scan import Floats, Geometry, Placement
+from .placement import Placement, add_positions, transformed
+from .scan import Floats, Geometry
 
 
 def read_affine(path: Path, source: Geometry, target: Geometry) -> Placement:
@@ -71,12 +72,21 @@ class Displacement:
         geometry, values = stored.geometry, stored.values
         if values.shape[:2] != (1, len(geometry.size)) or not np.isfinite(values).all():
             raise InputError(f"{path} is not a displacement field: it needs {len(geometry.size)} numbers a voxel.")
-        return cls(geometry, values.reshape(-1, *geometry.shape).astype(np.float32))
+        return cls(geometry, values.reshape(-1, *geometry.shape).astype(np.float32, copy=False))
 
-    def __call__(self, index: Floats) -> Floats:
-        """Where voxel positions `[n, d]` go in the world, `[n, 3]`, by cubic spline. Outside the field that is NaN."""
-        points, world = torch.from_numpy(np.ascontiguousarray(index.T, np.float32)), self.geometry.to_world(index)
-        for axis, component in enumerate(self.vectors):
-            world[:, axis] += Spline(torch.from_numpy(component))(points.nan_to_num()[None])[0].numpy()
-        world[~inside(self.geometry.shape, points).numpy()] = np.nan
-        return world
+    def onto(self, other: Geometry, index: Floats | None = None) -> Floats:
+        """The voxels of `other` that positions `[d, ...]` in the field's voxels go to; by default all of its voxels.
+
+        The field is read by cubic spline, and outside it the result is NaN.
+        """
+        to_index = np.linalg.pinv(other.basis)
+        matrix, offset = to_index @ self.geometry.basis, other.to_index(self.geometry.origin)
+        if index is None:
+            return add_positions(transformed(to_index[:, : len(self.vectors)], self.vectors), matrix, offset)
+        points = torch.from_numpy(np.ascontiguousarray(index, np.float32))
+        finite = points.nan_to_num()[None]
+        moves = np.stack([Spline(torch.from_numpy(component))(finite)[0].numpy() for component in self.vectors])
+        found = transformed(matrix, index, offset)
+        found += transformed(to_index[:, : len(moves)], moves)
+        np.copyto(found, np.nan, where=~inside(self.geometry.shape, points).numpy())
+        return found

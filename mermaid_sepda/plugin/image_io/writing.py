@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from ...errors import InputError
 from .formats import NIFTI, suffix_of
 from .itk_files import write_with_itk
-from .scan import Geometry, Placement
+from .placement import Placement, add_positions, transformed
+from .scan import Floats, Geometry
 
 FORMATS = (".nii.gz", ".nii", ".nrrd", ".mha")
 CHUNK_BYTES = 2**22
@@ -36,7 +37,7 @@ def write_image(path: str | PathLike[str], image: ArrayLike, geometry: Geometry,
 def write_vectors(path: str | PathLike[str], field: ArrayLike, geometry: Geometry) -> None:
     """A field `[d, ...]` along the array axes, turned to the world's x, y and z. Its length is kept."""
     values = _checked(field, (len(geometry.shape), *geometry.shape), path)
-    _write_world(Path(path), np.tensordot(geometry.directions.astype(np.float32), values, 1), geometry)
+    _write_world(Path(path), transformed(geometry.directions, values), geometry)
 
 
 def write_map(path: str | PathLike[str], map: ArrayLike, placement: Geometry | Placement) -> None:
@@ -46,21 +47,35 @@ def write_map(path: str | PathLike[str], map: ArrayLike, placement: Geometry | P
     """
     if isinstance(placement, Geometry):
         placement = Placement.between(placement, placement, str(path))
-    target, grid = placement.common, placement.common.grid
-    steps = placement.own.basis @ placement.matrix  # in the source's world, for each voxel along the target's axes
-    world = np.tensordot((steps / grid.step).astype(np.float32), _checked(map, (grid.dim, *grid.shape), path), 1)
-    index, start = np.indices(grid.shape, sparse=True), target.origin - placement.own.to_world(placement.offset)
-    for component, basis, origin in zip(world, target.basis, start, strict=True):
-        component -= sum((step * i for step, i in zip(basis, index, strict=True)), origin)
-    _write_world(Path(path), world, target)
+    source, target = placement.own, placement.common
+    values = _checked(map, (len(target.shape), *target.shape), path)
+    world = transformed(source.basis @ placement.matrix / target.grid.step, values)
+    _write_displacement(Path(path), world, source.to_world(placement.offset), target)
 
 
-def write_covariance(path: str | PathLike[str], covariance: ArrayLike, geometry: Geometry) -> None:
-    """A field `[..., d, d]` along the array axes, as one image for each world component: name_xx, name_xy, ..."""
-    dim, directions = len(geometry.shape), geometry.directions.astype(np.float32)
-    values = _checked(covariance, (*geometry.shape, dim, dim), path)
-    for (i, j), file in covariance_files(Path(path), geometry).items():
-        write_image(file, np.tensordot(values, np.outer(directions[i], directions[j])), geometry)
+def write_points(path: Path, points: Floats, source: Geometry, target: Geometry) -> None:
+    """As `write_map`, for the voxel of the `source` that each one of the `target` goes to, `[d, *target.shape]`."""
+    values = _checked(points, (len(source.shape), *target.shape), path)
+    _write_displacement(path, transformed(source.basis, values), source.origin, target)
+
+
+def _write_displacement(path: Path, world: Floats, origin: Floats, target: Geometry) -> None:
+    _write_world(path, add_positions(world, -target.basis, origin - target.origin), target)
+
+
+def write_covariance(
+    path: str | PathLike[str], covariance: ArrayLike, geometry: Geometry, linear: Floats | None = None
+) -> None:
+    """A field `[..., d, d]` along the array axes, as one image for each world component: name_xx, name_xy, ...
+
+    With `linear` `[d, d]`, it is the covariance of that matrix times the vector.
+    """
+    dim, axes = len(geometry.shape), geometry.directions if linear is None else geometry.directions @ linear
+    values = _checked(covariance, (*geometry.shape, dim, dim), path).reshape(-1, dim * dim)
+    files = covariance_files(Path(path), geometry)
+    components = transformed(np.array([np.kron(axes[i], axes[j]) for i, j in files]), values.T)
+    for file, component in zip(files.values(), components, strict=True):
+        _write(file, component.reshape(geometry.size), geometry)
 
 
 def covariance_files(path: Path, geometry: Geometry) -> dict[tuple[int, int], Path]:
