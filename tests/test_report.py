@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import mermaid_sepda as sepda
 from mermaid_sepda.noise.covariance import field_covariance
 from mermaid_sepda.plugin.image_io import Geometry
-from mermaid_sepda.report.figures import planes, plot_atypicality
+from mermaid_sepda.report.charts import plot_atypicality
+from mermaid_sepda.report.figures import planes
 from mermaid_sepda.report.folder import ResultFolder
 from mermaid_sepda.report.record import describe, read_json
 

@@ -14,9 +14,10 @@ from ..estimation.storage import to_arrays
 from ..noise.base import Noise
 from ..noise.families import RadialNoise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
-from .figures import plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
+from .charts import plot_amplitudes, plot_atypicality, plot_check, plot_convergence
+from .figures import plot_maps
 from .folder import Findings, ResultFolder
-from .model_figures import Presentation, anatomy_of, geometry_for, plot_check, plot_modes, plot_variability
+from .model_figures import Presentation, anatomy_of, geometry_for, plot_modes, plot_variability
 from .record import MODEL, describe, plain
 from .studies import add_change, add_effects
 

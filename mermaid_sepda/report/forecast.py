@@ -14,7 +14,7 @@ from ..geometry.foreground import foreground
 from ..geometry.jacobian import jacobian_determinant
 from ..geometry.reading import nearest
 from ..plugin.image_io import write_image
-from .figures import plot_maps
+from .figures import plot_maps, plot_volume_change
 from .folder import ResultFolder
 from .model_figures import Presentation
 from .record import plain
@@ -38,12 +38,10 @@ def add_forecast(
     scans = {"Last visit": last, "Expected": expected, "One draw": plain(drawn.images[0])}
     figure = plot_maps(scans, geometry, "intensity", colours="gray", through=shown.through)
     folder.add_figure("forecast.png", figure, "The last visit, the mean of all draws, and one of them.")
-    change = {"Median change": 100 * np.expm1(middle).clip(max=1)}
-    region = foreground(expected)
-    figure = plot_maps(
-        change, geometry, "change of volume (%)", expected, region, "RdBu_r", through=shown.through, signed=True
+    figure = plot_volume_change(
+        {"Median change": middle}, geometry, "", expected, foreground(expected), through=shown.through
     )
-    folder.add_figure("change.png", figure, "The median change of volume since the last visit, up to a doubling.")
+    folder.add_figure("change.png", figure, "The median change of volume since the last visit.")
     if labels is None:
         return {}
     if not np.any(labels):

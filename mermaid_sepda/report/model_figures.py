@@ -10,16 +10,18 @@ import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from ..dynamics.exponential import Exponential
 from ..estimation.fit import FittedModel
 from ..geometry.foreground import foreground
+from ..geometry.grid import per_axis
 from ..geometry.pyramid import Level
 from ..plugin.image_io import Geometry
-from .figures import chart, plot_maps
+from .figures import plot_maps
 from .record import plain
 
 SHOWN_MODES = {2: 3, 3: 2}
-SHOWN_CELLS, SQUARINGS = {2: 400, 3: 96}, 5
-"""Along the longest side of the lattice on which a mode's flow is found, by scaling and squaring."""
+SHOWN_CELLS = {2: 400, 3: 96}
+"""Along the longest side of the lattice on which a mode's flow is found."""
 
 Through = Sequence[int] | None
 
@@ -75,30 +77,11 @@ def plot_modes(fit: FittedModel, geometry: Geometry | None = None, through: Thro
     grid, template = fit.grid, torch.as_tensor(fit.template)
     level, source = Level.tiling(grid, SHOWN_CELLS[grid.dim]), Level.tiling(grid).sampled(template[None])
     weights, identity, images = torch.as_tensor(fit.mode_weights)[: SHOWN_MODES[grid.dim]], grid.identity(template), {}
-    modes, points = fit.noise.synthesis(grid, level.axes, template)(weights), level.reduce(identity)
+    modes, gaps = fit.noise.synthesis(grid, level.axes, template)(weights), per_axis(level.step, template)
     for sign, side in ((-2, "\u22122"), (2, "+2")):
-        for i, mode in enumerate(modes):
-            moved = mode * (-sign / 2**SQUARINGS)
-            for _ in range(SQUARINGS):
-                moved = moved + level.sampled(moved)((points + moved).expand(grid.dim, *moved.shape))
-            moved = level.at_voxels(moved)
-            images[i, f"Mode {i + 1} ({float(fit.mode_shares[i]):.0%}), {side} SD"] = plain(
-                source((identity + moved)[None])[0]
-            )
+        for i, shift in enumerate(Exponential(-sign * modes, gaps).end):
+            title = f"Mode {i + 1} ({float(fit.mode_shares[i]):.0%}), {side} SD"
+            images[i, title] = plain(source((identity + level.at_voxels(shift))[None])[0])
     ordered = images.items() if grid.dim == 2 else sorted(images.items(), key=lambda item: item[0][0])
     maps = {title: image for (_, title), image in ordered}
     return plot_maps(maps, geometry_for(fit, geometry), "intensity", colours="gray", through=through, across=len(modes))
-
-
-def plot_check(real: NDArray[Any], drawn: NDArray[Any]) -> Figure:
-    """Scores `[n, k]` of held-out subjects beside those of drawn ones, in the former's standard deviations."""
-    figure, axes = chart(top=0.4)
-    rng, scale = np.random.default_rng(0), real.std(0, ddof=1).clip(1e-12)
-    for scores, offset, colour, name in ((real, -0.17, "k", "held-out subjects"), (drawn, 0.17, "C1", "drawn")):
-        places = np.arange(1, real.shape[1] + 1) + offset + rng.uniform(-0.09, 0.09, scores.shape)
-        axes.plot(
-            places.ravel(), ((scores - scores.mean(0)) / scale).ravel(), ".", color=colour, markersize=4, label=name
-        )
-    axes.set(xlabel="principal component of the images", ylabel="score (SD)", xticks=range(1, real.shape[1] + 1))
-    figure.legend(loc="upper center", ncols=2, frameon=False)
-    return figure

@@ -13,10 +13,10 @@ from ..geometry.reading import inside, resampled
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..plugin.image_io.transforms import write_affine
 from ..plugin.image_io.writing import write_points
-from ..registration.affine import moved
 from ..registration.register import Registration
 from ..uncertainty.posterior import Posterior
-from .figures import PLANES, chart, plain_ticks, plot_convergence, plot_maps, viewing
+from .charts import chart, plain_ticks, plot_convergence
+from .figures import plot_maps
 from .folder import Findings, ResultFolder
 from .overlays import alike, plot_grid, plot_overlay
 from .record import plain
@@ -85,7 +85,7 @@ def _correlation(one: NDArray[Any], other: NDArray[Any]) -> float:
 
 def _add_figures(folder: ResultFolder, match: Registration, warped: NDArray[Any], geometry: Geometry) -> None:
     target = plain(match.target)
-    source, warped = alike(np.stack([plain(match.source), warped]), target)
+    source, warped = alike([plain(match.source), warped], target)
     figure = plot_maps(
         {"source": source, "warped source": warped, "target": target}, geometry, "intensity", colours="gray"
     )
@@ -95,14 +95,13 @@ def _add_figures(folder: ResultFolder, match: Registration, warped: NDArray[Any]
     caption = "Where the match is right, edges run on from square to square, and the lines follow the source's edges."
     folder.add_figure("overlay.png", plot_overlay(warped, target, geometry), caption)
     if match.kind not in ("rigid", "affine"):
-        deformation = moved(torch.linalg.inv(torch.as_tensor(match.affine)), torch.as_tensor(match.map), target.ndim)
         caption = "A square grid, deformed along with the source. The affine part is left out."
-        folder.add_figure("grid.png", plot_grid(plain(deformation), warped, geometry), caption)
+        folder.add_figure("grid.png", plot_grid(plain(match.map), plain(match.affine), warped, geometry), caption)
     if (unmatched := plain(match.unmatched)).max() > 0.5:
         figure = plot_maps({"Unmatched": unmatched}, geometry, "from 0 to 1", target, colours="Oranges")
         folder.add_figure("unmatched.png", figure, "What has no counterpart in the source, or lies beyond its data.")
     if match.history:
-        caption = "Convergence: what the map leaves of the target's variance, from coarse to fine resolution."
+        caption = "Convergence: what the map leaves of the target's variance. It steps up at each finer resolution."
         folder.add_figure("convergence.png", plot_convergence(match.history, "iteration"), caption)
 
 
@@ -115,12 +114,8 @@ def add_posterior(folder: ResultFolder, post: Posterior, placement: Placement, r
     write_covariance(folder.image("covariance/covariance"), covariance, geometry, linear)
     figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
     folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
-    ellipses: Any = plot_ellipses(post, chart(5.8, 5.8, top=0.35)[1] if sd.ndim == 2 else None)
-    against = viewing(geometry)[1]
-    for panel, (rows, columns) in zip(ellipses.get_axes(), PLANES[len(against)], strict=True):
-        panel.yaxis.set_inverted(not against[rows])
-        panel.xaxis.set_inverted(against[columns])
-    folder.add_figure("ellipses.png", ellipses, "Where target points may lie in the source.")
+    caption = "Where target points may lie in the source."
+    folder.add_figure("ellipses.png", plot_ellipses(post, geometry=geometry), caption)
     caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
     figure, axes = chart(top=0.35)
     plot_spectrum(post, axes)

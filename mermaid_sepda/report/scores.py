@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from ..analysis.scores import Scores
-from ..geometry.spline import Spline
+from ..geometry.reading import inside, nearest
 from ..plugin.image_io import Geometry, write_image
-from .figures import plot_maps
+from .figures import peak_of, plot_maps
 from .folder import Findings, ResultFolder
 from .model_figures import Presentation, Through, anatomy_of, geometry_for
 from .record import plain
@@ -29,16 +29,17 @@ def plot_score(
     fit, one = scores.fit, scores[index]
     z, anatomy, region = plain(one.z_maps[0]), plain(fit.template), anatomy_of(fit)
     if image is not None:
-        points = fit.grid.to_index(torch.as_tensor(one.maps))
-        z, inside = (plain(Spline(torch.from_numpy(x).to(points))(points)[0]) for x in (z, region * 1.0))
-        anatomy, region = np.nan_to_num(plain(image)), inside > 0.5
-    peak = np.unravel_index(abs(z).argmax(), z.shape)
+        points, anatomy = fit.grid.to_index(torch.as_tensor(one.maps[0]).cpu()), plain(image)
+        z, region = (nearest(torch.from_numpy(x), points).numpy() for x in (z, region))
+        region = region & inside(fit.grid.shape, points).numpy() & np.isfinite(anatomy)
     maps = {
         f"p = {float(one.p_values[0]):.2g}": z,
         f"where corrected p < {LEVEL}": np.where(abs(z) > scores.threshold, z, np.nan),
     }
     shown = geometry_for(fit, geometry), "z of a local change of size", anatomy, region
-    return plot_maps(maps, *shown, "RdBu_r", through=through or list(map(int, peak)), signed=scores.threshold)
+    return plot_maps(
+        maps, *shown, "RdBu_r", through=through or peak_of(z, region), signed=scores.threshold, backdrop=True
+    )
 
 
 def add_scores(
@@ -62,7 +63,7 @@ def add_scores(
         folder.add_table("regions.csv", table.to_dict("list"))
     order = np.argsort(p_values)[: described.sum()].tolist()
     for i in order[:SHOWN_SCANS]:
-        caption = f"{names[i]}: red is larger than the rest of this anatomy predicts. Lines are the scan's own edges."
+        caption = f"{names[i]}: red is larger than the rest of this anatomy predicts. Grey is the scan itself."
         folder.add_figure(f"{homes[i]}/score.png", plot_score(scores, i, image(i), geometry, shown.through), caption)
     found = [f"{names[i]} (p = {p_values[i]:.2g})" for i in order if p_values[i] < LEVEL]
     findings = {"Scans": f"{len(scores)}, of which {len(found)} are abnormal at a corrected p < {LEVEL}"}

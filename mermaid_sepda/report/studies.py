@@ -11,7 +11,8 @@ from ..analysis.effects import Effect, Effects
 from ..analysis.regions import region_table, template_labels, volume_table
 from ..estimation.fit import FittedModel
 from ..plugin.image_io import Geometry, write_image
-from .figures import chart, plot_maps
+from .charts import chart
+from .figures import peak_of, plot_maps, plot_volume_change
 from .folder import Findings, ResultFolder
 from .model_figures import Presentation, Through, anatomy_of, geometry_for
 from .record import plain
@@ -22,14 +23,20 @@ SHOWN_LABELS = 40
 
 
 def plot_effect(effect: Effect, geometry: Geometry | None = None, through: Through = None, unit: str = "") -> Figure:
-    """The change of volume in per cent, and the same only where its corrected p-value is below 0.05."""
-    fit, percent = effect.responses.cohort.fit, 100 * np.expm1(plain(effect.log_jacobian))
+    """The change of volume in per cent, and the same only where its corrected p-value is below 0.05.
+
+    By default a volume is cut through the place of the least p-value.
+    """
+    fit, logs, p_map = effect.responses.cohort.fit, plain(effect.log_jacobian), plain(effect.p_map)
     maps = {
-        effect.name: np.where(plain(fit.measured), percent, np.nan),
-        f"where corrected p < {LEVEL}": np.where(plain(effect.p_map) < LEVEL, percent, np.nan),
+        effect.name: np.where(plain(fit.measured), logs, np.nan),
+        f"where corrected p < {LEVEL}": np.where(p_map < LEVEL, logs, np.nan),
     }
-    shown = geometry_for(fit, geometry), f"change of volume (%{unit})", plain(fit.template), anatomy_of(fit)
-    return plot_maps(maps, *shown, "RdBu_r", through=through, signed=True)
+    region = anatomy_of(fit)
+    through = through or peak_of(plain(effect.z_map) * (p_map == p_map[region].min()), region)
+    return plot_volume_change(
+        maps, geometry_for(fit, geometry), unit, plain(fit.template), region, through=through, backdrop=True
+    )
 
 
 def add_effects(folder: ResultFolder, fit: FittedModel, shown: Presentation) -> Findings:

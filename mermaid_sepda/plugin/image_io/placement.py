@@ -156,8 +156,8 @@ def transformed(matrix: Floats, field: Floats, offset: ArrayLike = 0.0) -> Float
 
 def add_positions(field: Floats, matrix: Floats, offset: Floats) -> Floats:
     """Adds `matrix @ index + offset` to each voxel of `field` `[m, *grid]` in place, without an array of indices."""
-    *leading, last = list(np.indices(field.shape[1:], sparse=True))
+    *leading, last = np.ix_(*map(np.arange, field.shape[1:]))
     for component, row, start in zip(field, matrix, offset, strict=True):
-        component += sum((step * i for step, i in zip(row, leading, strict=False)), start).astype(field.dtype)
+        component += np.asarray(sum(map(np.multiply, row, leading), start), field.dtype)
         component += (row[-1] * last).astype(field.dtype)
     return field
