@@ -16,7 +16,7 @@ import mermaid_sepda as sepda
 from mermaid_sepda.cli import cluster as scheduler_option
 from mermaid_sepda.parallel import in_order
 from mermaid_sepda.plugin import image_io as io
-from mermaid_sepda.report.progress import Journal
+from mermaid_sepda.report.checkpoints import Journal
 from tests.cli_cases import NOISE, furnish, sepda_command
 from tests.study_cases import people
 

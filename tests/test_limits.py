@@ -15,10 +15,10 @@ from tests.cli_cases import NOISE, furnish
 
 SCRIPT = """
 import json, resource, sys
-from mermaid_sepda.cli import estimate, register, simulate, study
+from mermaid_sepda.cli import cohort_inputs, estimate, register, simulate
 from mermaid_sepda.cli.main import main
 
-study.read_with_gaps("template.nii.gz")
+cohort_inputs.read_with_gaps("template.nii.gz")
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
 for arguments in json.loads(sys.argv[1]):

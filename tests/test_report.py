@@ -13,7 +13,8 @@ from mermaid_sepda.plugin.image_io import Geometry
 from mermaid_sepda.report.charts import plot_atypicality
 from mermaid_sepda.report.figures import planes
 from mermaid_sepda.report.folder import ResultFolder
-from mermaid_sepda.report.record import describe, read_json
+from mermaid_sepda.report.json_files import read_json
+from mermaid_sepda.report.record import describe
 
 SLICE = Geometry((1, 21, 31), np.array([10.0, -5, 3]), np.eye(3)[:, ::-1] * [5, 2, 1.5])
 NOISES = [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mermaid_sepda as sepda
-from mermaid_sepda.cli.matching import candidates
+from mermaid_sepda.cli.names import candidates
 from mermaid_sepda.cli.subject_table import SubjectTable
 from mermaid_sepda.plugin import image_io as io
 from tests.cli_cases import NOISE, record, rows, sepda_command

@@ -8,13 +8,14 @@ import numpy as np
 from ..errors import InputError
 from ..plugin.image_io import read_images, read_labels, write_image
 from ..plugin.image_io.formats import stem_of
+from ..plugin.image_io.scan import AXES
 from ..report.chain import FIELDS, Chain, Link
 from ..report.figures import plot_maps
 from ..report.folder import ResultFolder
 from ..report.record import describe
 from ..report.result import load_result
 from .console import finish, tracked
-from .landmarks import VOXEL_COLUMNS, read_points
+from .landmarks import read_points
 from .options import described
 from .remarks import remarks
 
@@ -66,6 +67,6 @@ def _add_points(folder: ResultFolder, chain: Chain, path: Path) -> str:
     found = chain.points(index)
     columns: dict[str, Any] = {"name": names}
     columns |= {"xyz"[axis]: chain.end.to_world(found)[:, axis] for axis in chain.end.world_axes}
-    folder.add_table("points.csv", columns | dict(zip(VOXEL_COLUMNS[::-1], found.T[::-1], strict=False)))
+    folder.add_table("points.csv", columns | dict(zip(AXES[::-1], found.T[::-1], strict=False)))
     lost = int(np.isnan(found).any(1).sum())
     return f"{len(names) - lost} carried" + f"; {lost} left an image on the way, and are blank" * bool(lost)

@@ -27,8 +27,9 @@ from ..report.folder import ResultFolder
 from ..report.record import describe, plain
 from ..report.tables import aligned
 from .console import finish
-from .options import SettingsFile, described, on_device
+from .options import described, on_device
 from .remarks import remarks
+from .settings_file import SettingsFile
 from .unused import SMOOTHER
 
 SLICE = Path(__file__).parents[1] / "data/mni152_slice.nrrd"

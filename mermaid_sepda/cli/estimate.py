@@ -13,20 +13,21 @@ from ..plugin.image_io.alignment import Align
 from ..plugin.image_io.finding import Search
 from ..plugin.image_io.gaps import with_nan
 from ..registration.affine import Motion
+from ..report.checkpoints import Journal
 from ..report.fit import EXAMPLES, TITLE, add_fit
 from ..report.folder import ResultFolder
 from ..report.model_figures import Presentation
-from ..report.progress import Journal
 from ..report.record import MODEL, describe
 from ..report.studies import add_regions
 from ..report.subjects import add_subject_maps
 from .cluster import connected
+from .cohort_inputs import CohortInputs
 from .console import finish, progress, tracked
 from .covariates import listed
 from .labels import cohort_labels, label_files
-from .options import SettingsFile, described, mask_on, on_device, voxel_of
+from .options import described, mask_on, on_device, voxel_of
 from .remarks import remarks
-from .study import Study
+from .settings_file import SettingsFile
 from .unused import SMOOTHER
 
 PLACED = {
@@ -81,20 +82,20 @@ def run(
     mask = mask or (Path(wanted.estimation.mask) if wanted.estimation.mask else None)
     search, own_labels = Search(suffix), label_files(labels)
     search.skip(mask, labels, folder.path)  # they often lie among the scans
-    study = (
-        Study.of_pairs(search, pairs)
+    inputs = (
+        CohortInputs.of_pairs(search, pairs)
         if pairs
-        else Study.of_files(search, files or [], no_template, table, listed(covariates))
+        else CohortInputs.of_files(search, files or [], no_template, table, listed(covariates))
     )
-    template = study.template
+    template = inputs.template
     results = ["amplitudes.csv", "subjects.csv", "modes.csv", MODEL, *(name + folder.suffix for name in IMAGES)]
-    read = [template, pairs, table, mask, *own_labels, *chosen.files(noise, momentum), *study.scans]
+    read = [template, pairs, table, mask, *own_labels, *chosen.files(noise, momentum), *inputs.scans]
     if not folder.begin(read, results):
         return
 
-    reference = study.reference()
-    cohort = Cohort(study.scans, reference, align, tracked)
-    design = study.design(cohort.names, times)
+    reference = inputs.reference()
+    cohort = Cohort(inputs.scans, reference, align, tracked)
+    design = inputs.design(cohort.names, times)
     geometry, grid, first = cohort.geometry, cohort.geometry.grid, design.baselines
     notes = ({str(template): reference.notes} if reference else {}) | cohort.notes
     inside, layout = mask_on(mask, geometry, np.ones(geometry.shape, bool), notes), chosen.noise(noise, geometry)
@@ -105,7 +106,7 @@ def run(
         drift = np.zeros((grid.dim, *grid.shape), np.float32)
     given: Any = None if reference is None or wanted.estimation.template == "estimate" else with_nan(reference)
     regions = labels and cohort_labels(labels, own_labels, cohort, notes)
-    _check_registered(wanted.estimation, layout, design.kind != "subjects", subject_maps, regions, bool(study.columns))
+    _check_registered(wanted.estimation, layout, design.kind != "subjects", subject_maps, regions, bool(inputs.columns))
     terms = [x for term in (layout.terms if layout else ()) for x in (term.name, *term.arguments().values())]
     kept = folder.progress(
         chosen.model, *cohort.contents(), inside, drift, design.intervals, design.subjects, design.times, *terms
@@ -152,7 +153,7 @@ def run(
         findings |= add_regions(folder, fit, counting, shown)
     if subject_maps:
         add_subject_maps(folder, fit.subjects, cohort, tracked(counted, "Writing"))
-    inputs = {
+    named = {
         "template": Path(template) if template else None,
         "pairs": pairs,
         "table": table,
@@ -161,7 +162,7 @@ def run(
         "noise": noise,
         "momentum": momentum,
     }
-    record = describe("estimate", geometry, fit.noise, inputs, settings=chosen.model, seed=chosen.seed(seed))
+    record = describe("estimate", geometry, fit.noise, named, settings=chosen.model, seed=chosen.seed(seed))
     record |= {"figures": figures, "align": cohort.align, "rescaled": cohort.rescaled, "images": cohort.names}
     finish(folder, record | entries, TITLE, summary | lines | findings)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..plugin.image_io import Cohort
 from ..plugin.image_io.finding import Search
-from .matching import candidates
+from .names import candidates
 from .options import labels_on
 
 

@@ -12,12 +12,11 @@ import pydantic
 
 from ..errors import InputError
 from ..plugin.image_io import Geometry
-from ..plugin.image_io.scan import Floats
+from ..plugin.image_io.scan import AXES, Floats
 from ..plugin.image_io.stored import FROM_RAS, millimetres
+from ..report.json_files import read_json
 from ..report.reading_tables import Table, read_table, read_text
-from ..report.record import read_json
 
-VOXEL_COLUMNS = ("slice", "row", "col")
 TARGET_PREFIXES, SOURCE_PREFIXES = ("target", "fixed", "r", ""), ("source", "moving", "t")
 SLICER_FRAMES = {"RAS": FROM_RAS, "0": FROM_RAS, "LPS": np.ones(3), "1": np.ones(3)}
 MARKUPS = (".fcsv", ".json")
@@ -54,7 +53,7 @@ def read_points(path: Path, geometry: Geometry) -> tuple[list[str], Floats]:
 
 def _table(path: Path, prefixes: Sequence[str], geometry: Geometry) -> tuple[Table, list[str]]:
     """With the points' names."""
-    expected = f"the columns {', '.join(VOXEL_COLUMNS[::-1][: len(geometry.shape)])}, or x, y and z"
+    expected = f"the columns {', '.join(AXES[::-1][: len(geometry.shape)])}, or x, y and z"
     table = read_table(path, lambda names: bool(_columns(names, prefixes, geometry)), expected)
     column = next((name for name in ("name", "label") if name in table.header), None)
     texts = table.texts(column, optional=True).values() if column else [""] * len(table.rows)
@@ -68,7 +67,7 @@ def _columns(header: Sequence[str], prefixes: Sequence[str], geometry: Geometry)
     """
     spelt = {re.sub("(?<=col)umn$|(?<=[xyz])mm$|(?<=col|row)px$", "", name): name for name in header}
     worlds = [[letters[axis] for axis in geometry.world_axes] for letters in ("xyz", "lps", "ras")]
-    for needed, axes in zip((any, any, all, all), (VOXEL_COLUMNS[-len(geometry.shape) :], *worlds), strict=True):
+    for needed, axes in zip((any, any, all, all), (AXES[-len(geometry.shape) :], *worlds), strict=True):
         for prefix in prefixes:
             if needed(prefix + axis in spelt for axis in axes[-2:]):
                 return [spelt.get(prefix + axis, prefix + axis) for axis in axes]

@@ -19,8 +19,8 @@ from ..errors import ConvergenceError, InputError, SepdaError
 from ..parallel import in_order
 from ..plugin.image_io.finding import files_of
 from ..plugin.image_io.formats import stem_of
+from ..report.checkpoints import digest_files, load_arrays, save_arrays
 from ..report.folder import ResultFolder
-from ..report.progress import digest_files, load_arrays, save_arrays
 from ..report.reading_tables import read_table
 from ..report.record import describe
 from .cluster import connected

@@ -16,9 +16,10 @@ from ..report.labels import add_labels
 from ..report.record import describe
 from ..report.registration import add_landmarks, add_match, add_posterior
 from ..uncertainty.posterior import Posterior, posterior
-from .options import SettingsFile, described, on_device
+from .options import described, on_device
 from .pair_inputs import PairFiles, PairInputs
 from .remarks import remarks
+from .settings_file import SettingsFile
 from .unused import SMOOTHER
 
 Progress = Callable[[str], AbstractContextManager[Callable[[float], None] | None]]

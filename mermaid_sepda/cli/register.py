@@ -9,9 +9,9 @@ from ..plugin.image_io.alignment import Align
 from ..report.folder import ResultFolder
 from . import many_pairs
 from .console import finish, progress
-from .options import SettingsFile
 from .pair_inputs import PairFiles
 from .pair_job import Job
+from .settings_file import SettingsFile
 
 IMAGES = ("warped", "jacobian", "displacement", "inverse_displacement", "momentum", "unmatched")
 

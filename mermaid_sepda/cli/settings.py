@@ -9,7 +9,8 @@ from ..geometry.grid import Grid
 from ..plugin import hook
 from ..plugin.sections import Section
 from ..report.durable import written
-from .options import SettingsFile, check_device
+from .options import check_device
+from .settings_file import SettingsFile
 
 ABOUT = (
     "Settings for the sepda commands and for mermaid. Every key is optional, and null leaves the choice open. "

@@ -18,16 +18,17 @@ from ..geometry.foreground import foreground
 from ..geometry.reading import nearest
 from ..plugin.image_io import Scan, read_image, write_image, write_map
 from ..plugin.image_io.levels import require_deformable
+from ..report.checkpoints import load_arrays, save_arrays
 from ..report.figures import plot_maps
 from ..report.folder import UNFINISHED, ResultFolder
-from ..report.progress import load_arrays, save_arrays
 from ..report.record import RECORD, describe, plain
 from ..report.result import Result, load_result
 from .cluster import connected
 from .console import finish, progress
 from .covariates import given_covariates
-from .options import SettingsFile, described, labels_on, on_device
+from .options import described, labels_on, on_device
 from .remarks import remarks
+from .settings_file import SettingsFile
 from .unused import SMOOTHER
 
 BATCH_VOXELS = 2**25  # each batch pays for setting the sampler up

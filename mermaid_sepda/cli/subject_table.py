@@ -11,7 +11,7 @@ from typing import Any, Self
 from ..errors import InputError
 from ..report.cells import as_number
 from ..report.reading_tables import BLANKS, Table, column_name, read_table
-from .matching import candidates
+from .names import candidates
 from .visits import FILE, LONGEST, SPAN, UNITS, YEARS, files_in, named
 
 PERSON = "(subject|participant|person|patient|sub)s?(id|name|no|number|code)?|(p|pt|r)?id"

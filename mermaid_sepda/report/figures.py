@@ -5,6 +5,7 @@ longer than the drawing.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 
 from ..plugin.image_io import Geometry
-from ..plugin.image_io.scan import thinned
+from ..plugin.image_io.scan import AXES, thinned
 
 SIDES = ("RL", "AP", "IS")  # the two ends of the world's x, y and z
-AXES = ("slice", "row", "col")
 PLANES = {2: [(0, 1)], 3: [(1, 2), (0, 2), (0, 1)]}  # the axes along each panel's rows and columns
 PANEL, WIDEST, GAP, MARGIN = 3.4, 9.0, 0.08, 0.33  # inches
 
 
 def viewing(geometry: Geometry) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     """For each array axis, the nearest world axis, and whether it runs against the way that it is viewed."""
-    axes, world = linear_sum_assignment(abs(geometry.directions.T), maximize=True)
+    axes = np.arange(len(geometry.shape))
+    choices = np.array(list(permutations(range(3), len(axes))))
+    world = choices[abs(geometry.directions[choices, axes]).sum(1).argmax()]
     return world, geometry.directions[world, axes] * np.where(world == 2, -1, 1) < 0
 
 

@@ -14,6 +14,7 @@ from ..estimation.storage import to_arrays
 from ..noise.base import Noise
 from ..noise.families import RadialNoise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
+from ..plugin.image_io.scan import AXES
 from .charts import plot_amplitudes, plot_atypicality, plot_check, plot_convergence
 from .figures import plot_maps
 from .folder import Findings, ResultFolder
@@ -53,7 +54,7 @@ def profile_columns(noise: Noise, geometry: Geometry) -> dict[str, Any]:
     if phase.any():
         columns["phase"] = phase
     if axis.any():
-        columns["along"] = np.array(["slice", "row", "col"][-dim:])[axis]
+        columns["along"] = np.array(AXES[-dim:])[axis]
     return columns
 
 

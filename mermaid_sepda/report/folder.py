@@ -13,10 +13,11 @@ from ..errors import InputError, SepdaError
 from ..plugin.image_io import Geometry
 from ..plugin.image_io.finding import files_of
 from ..plugin.image_io.writing import holds_fields
+from .checkpoints import digest, digest_files
 from .durable import lock, sync, written
+from .json_files import read_json
 from .page import write_page
-from .progress import digest, digest_files
-from .record import RECORD, read_json, read_record
+from .record import RECORD, read_record
 from .tables import Columns, write_table
 
 UNFINISHED = ".unfinished"

@@ -1,8 +1,5 @@
 """`result.json`: what a command did and found. Its noise is in world coordinates and loads back onto any grid."""
 
-import json
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -18,10 +15,10 @@ from pydantic import Field, FiniteFloat
 
 from .. import __version__
 from ..errors import InputError
-from ..estimation.storage import noise_from
 from ..noise.base import FAMILIES, Noise
 from ..noise.families import RadialNoise, SinusoidalNoise
 from ..plugin.image_io import Geometry
+from .json_files import read_json
 from .regridding import regridded
 
 RECORD = "result.json"
@@ -145,37 +142,6 @@ def model_arrays(folder: Path) -> Iterator[Mapping[str, Any]]:
         raise InputError(f"{folder / MODEL} is missing or damaged: {error}.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_once_each)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {_json_fault(error)}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold one JSON object.")
-    return content
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs if not key.startswith("_")).items():
-        if count > 1:
-            raise ValueError(f'"{key}" is given twice in one object')
-    return dict(pairs)
-
-
-def _json_fault(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
-    if not before and not rest:
-        return "it is empty."
-    advice = f"{error.msg}."
-    if rest.startswith(("//", "/*", "#")):
-        advice = 'JSON has no comments. Use a key that starts with _, such as "_note".'
-    elif re.match(r".?,\s*[]}]", before[-1:] + rest):
-        advice = "Remove the comma after the last item."
-    return f"line {error.lineno}, at {rest.partition(chr(10))[0][:30]!r}. {advice}"
-
-
 def read_record(path: Path) -> dict[str, Any]:
     record = read_json(path)
     if record.get("format") != FORMAT:
@@ -194,6 +160,8 @@ def load_noise(path: str | PathLike[str], geometry: Geometry | None = None) -> N
     try:
         fitted_on = StoredGeometry.model_validate(record.get("geometry")).restored()
         if isinstance(record["noise"], dict) and "file" in record["noise"]:
+            from ..estimation.storage import noise_from  # it loads all of the estimators
+
             with model_arrays(file.parent) as arrays:
                 return regridded(noise_from(arrays), fitted_on, geometry or fitted_on)
         return StoredNoise.model_validate(record["noise"]).restored(fitted_on, geometry or fitted_on)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure, FigureBase
 from scipy.special import chdtri
 
 from ..plugin.image_io import Geometry
-from ..plugin.image_io.scan import thinned
+from ..plugin.image_io.scan import AXES, thinned
 from ..uncertainty.posterior import Posterior
-from .figures import AXES, PLANES, plane, plane_axes, side_names, viewing
+from .figures import PLANES, plane, plane_axes, side_names, viewing
 from .record import plain
 
 ACROSS = 22  # ellipses along the longest side

@@ -12,6 +12,8 @@ from ...geometry.grid import Grid
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
+AXES = ("slice", "row", "col")
+"""What tables and figures call the array axes."""
 ENOUGH_VOXELS = 2**21
 
 

@@ -43,7 +43,7 @@ class Design:
 
 
 @dataclass(frozen=True)
-class Study:
+class CohortInputs:
     """`listing` is the table that names the `scans`, if the command does not. `columns` are the covariates."""
 
     template: Source | None
