@@ -14,7 +14,7 @@ import mermaid_sepda as sepda
 from benchmarks.cases import fields, relative_error
 from mermaid_sepda.dynamics import response
 from mermaid_sepda.geometry.grid import Grid
-from mermaid_sepda.plugin.blur import blurs
+from mermaid_sepda.plugin.blur import blur_jacobian
 from mermaid_sepda.plugin.settings import NoiseSettings, Settings
 from tests.mermaid_cases import FLAT, SOLID, case, drawn, mean_image, register, saved, settings
 
@@ -179,5 +179,5 @@ def test_the_blurs_and_the_published_equations_are_the_sum_over_fields(drawn):
     for rate, act, field in zip(equations(torch.zeros(()), state), (coadjoint, advection), state, strict=True):
         expected = act(sigma, act(sigma, field, equations.derivatives), equations.derivatives).sum(0) / 2
         assert (rate[0] - expected).norm() < 1e-5 * expected.norm()
-    blurred = torch.from_numpy(noise.amplitudes).flatten().square() @ blurs(state[1][0, 0], noise, grid)
+    blurred = torch.from_numpy(noise.amplitudes).flatten().square() @ blur_jacobian(state[1][0, 0], noise, grid)
     assert (blurred - expected.flatten()).norm() < 1e-5 * expected.norm()

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import matplotlib
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -129,6 +130,16 @@ def test_files_with_a_momentum_file_and_a_mask(tmp_path):
     )
     unspoilt = sepda.fitted_noise(c.run(c.settings("sepda_moment"), c.mean))
     assert sepda.fitted_noise(pair).amplitudes == pytest.approx(unspoilt.amplitudes, rel=0.02)
+
+
+def test_a_mask_may_be_nan_outside_as_in_the_commands(tmp_path):
+    c = case()
+    mask, spoilt = np.ones_like(c.template), c.mean.copy()
+    mask[:8, -8:], spoilt[:, :8, -8:] = np.nan, 0.5
+    nibabel.Nifti1Image(mask.T, np.eye(4)).to_filename(tmp_path / "mask.nii")
+    masked = c.run(c.settings("sepda_moment", estimation={"mask": str(tmp_path / "mask.nii")}), spoilt)
+    whole = c.run(c.settings("sepda_moment"), c.mean)
+    assert sepda.fitted_noise(masked).amplitudes == pytest.approx(sepda.fitted_noise(whole).amplitudes, rel=0.02)
 
 
 def test_batches_share_the_noise_of_the_whole_cohort(tmp_path, monkeypatch):

@@ -136,6 +136,15 @@ def test_apply_repeats_the_registration_and_undoes_it(home, tmp_path):
     assert correlation(tmp_path / "b/sample_0000.nii.gz", "far_template.nii.gz") > 0.998
 
 
+def test_carried_images_whose_names_hold_a_point_are_told_apart(home, tmp_path):
+    for name, file in (("scan.1", "far_template"), ("scan.2", "far_labels")):
+        shutil.copyfile(f"{file}.nii.gz", tmp_path / f"{name}.nii.gz")
+    sepda_command("apply", *tmp_path.glob("scan*"), "--through", "first", "--out", tmp_path / "out")
+    result = sepda.load_result(tmp_path / "out")
+    assert result.image("scan.1") == pytest.approx(image("first/warped.nii.gz"), abs=0.02)
+    assert result.image("scan.2").max() < 20
+
+
 @pytest.mark.parametrize(
     "way", ["--through inverse:first --through second", "--through inverse:second --through first --inverse"]
 )

@@ -30,7 +30,7 @@ LEAST_AMPLITUDE = 1e-3
 """In voxels. It is added in quadrature, so that the root of a variance of zero has a derivative."""
 
 
-def blurs(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tensor, "amplitudes voxels"]:
+def blur_jacobian(image: Float[Tensor, "*grid"], noise: Noise, grid: Grid) -> Float[Tensor, "amplitudes voxels"]:
     """The change in the mean `image` for a unit change in each squared amplitude."""
     index = torch.from_numpy(noise.amplitude_index(grid.dim)).to(image.device)
     rows = image.new_zeros(torch.as_tensor(noise.amplitudes).numel(), image.numel())
@@ -63,7 +63,7 @@ def peaks_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
     return _by_amplitude(torch.cat(peaks), noise)
 
 
-def ceiling_of(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
+def upper_bounds(noise: Noise, grid: Grid, like: Tensor) -> Tensor:
     """How large a match of the mean may make each of the amplitudes in `noise`."""
     widths = _by_amplitude(torch.from_numpy(noise.lengths(grid)).to(like), noise)
     given = torch.as_tensor(noise.amplitudes).to(like).abs()
@@ -76,7 +76,7 @@ def _by_amplitude(of_profiles: Tensor, noise: Noise) -> Tensor:
 
 @dataclass(frozen=True)
 class BlurMismatch(Mismatch):
-    """Its Jacobian is only that of `blurs`, so the gradient comes from the forward model itself."""
+    """Its Jacobian is only that of `blur_jacobian`, so the gradient comes from the forward model itself."""
 
     variances: Tensor
     noise: Noise
@@ -96,7 +96,7 @@ class BlurMismatch(Mismatch):
 def match_blur(
     mean_of: Callable[[Noise], Tensor],
     noise: Noise,
-    ceiling: Tensor,
+    bounds: Tensor,
     target: Tensor,
     grid: Grid,
     mask: Tensor | None,
@@ -111,12 +111,12 @@ def match_blur(
         """At these variances of the displacements at the fields' peaks."""
         variances = point.detach().requires_grad_()
         amplitudes = (
-            ((variances + (LEAST_AMPLITUDE * min(grid.step)) ** 2).sqrt() / peaks).to(target).view(ceiling.shape)
+            ((variances + (LEAST_AMPLITUDE * min(grid.step)) ** 2).sqrt() / peaks).to(target).view(bounds.shape)
         )
         image = mean_of(noise.with_amplitudes(amplitudes))
         return BlurMismatch(
             cleared((image - target).flatten()),
-            lambda: cleared(blurs(image.detach(), noise, grid)) / peaks[:, None] ** 2,
+            lambda: cleared(blur_jacobian(image.detach(), noise, grid)) / peaks[:, None] ** 2,
             variances,
             noise.with_amplitudes(amplitudes.detach()),
             image.detach(),
@@ -126,6 +126,6 @@ def match_blur(
     def tolerance(at: BlurMismatch) -> float:
         return float(SETTLED * at.variances @ at.hessian @ at.variances + WORTH_A_STEP * at.value)
 
-    start, most = ((torch.as_tensor(x).detach().to(peaks).flatten() * peaks) ** 2 for x in (noise.amplitudes, ceiling))
+    start, most = ((torch.as_tensor(x).detach().to(peaks).flatten() * peaks) ** 2 for x in (noise.amplitudes, bounds))
     found = newton(expand, start, tolerance, upper=most)[1]
     return found.noise, found.image

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..estimation.objective import DriftObjective, LayoutObjective
+from .mean_image import MeanImage
 from .objectives import Coordinates, Draw, Objective, Point, Round
-from .picture import Picture
 from .start import Start
 
 CONVERGED = 0.2**2
@@ -29,7 +29,7 @@ class CohortLikelihood(Objective):
     def __init__(self, start: Start, point: Point, frozen: bool) -> None:
         super().__init__(start, start.inputs.grid.shape)
         assert start.fit is not None
-        self.fit, self.picture = start.fit, Picture(start, point)
+        self.fit, self.mean_image = start.fit, MeanImage(start, point)
         self.drift = None if frozen else self.fit.drift_objective
         self.fitted_momentum = torch.as_tensor(self.fit.momentum).to(point.momentum)
 
@@ -49,11 +49,11 @@ class CohortLikelihood(Objective):
         return Round(self, energy, self._of_amplitudes(point.amplitudes), momentum, following)
 
     def images(self, draw: Draw, sources: Tensor) -> Tensor:
-        return self.picture(sources if self.template is None else self.template).expand_as(sources)
+        return self.mean_image(sources if self.template is None else self.template).expand_as(sources)
 
     def arrive(self, point: Point, final: bool) -> bool:
-        if stale := self.picture.is_stale(point, final):
-            self.picture = Picture(self.start, point, exact=final)
+        if stale := self.mean_image.is_stale(point, final):
+            self.mean_image = MeanImage(self.start, point, exact=final)
         return stale
 
     def _is_fitted(self, momentum: Tensor) -> bool:

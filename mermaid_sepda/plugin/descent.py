@@ -29,7 +29,7 @@ UNSTABLE = 2.0
 """Under sgd it also ends if the energy rises and that gain grows so much: the curvature has outgrown its steps."""
 
 
-class Leg:
+class RoundState:
     """A round under way: each free parameter's coordinates `z`, and an optimizer like mermaid's that moves them."""
 
     def __init__(self, optimizer: Any, begin: Callable[[Point], Round]) -> None:
@@ -72,16 +72,16 @@ def _curvature(optimizer: torch.optim.Optimizer) -> float:
 
 
 class Closure:
-    """Stands in for mermaid's, with the gradient in a `leg`'s coordinates. It remembers the last and best point."""
+    """Stands in for mermaid's, with the gradient in a round's coordinates. It remembers the last and best point."""
 
-    def __init__(self, optimizer: Any, leg: Leg) -> None:
-        self.optimizer, self.leg, self.evaluate = optimizer, leg, optimizer._closure
+    def __init__(self, optimizer: Any, state: RoundState) -> None:
+        self.optimizer, self.state, self.evaluate = optimizer, state, optimizer._closure
         self.last: list[Tensor] = []
         self.best: tuple[float, list[Tensor], Point] | None = None
         self.gains: dict[str, float] = {}
         """What a Newton step from the last point would gain in each parameter."""
         # L-BFGS would learn a false curvature from clipped gradients.
-        kinds = [] if "line_search_fn" in leg.optimizer.defaults else ["shared", "individual"]
+        kinds = [] if "line_search_fn" in state.optimizer.defaults else ["shared", "individual"]
         self.limits = {
             x: getattr(optimizer, f"clip_{x}_gradient_value") for x in kinds if getattr(optimizer, f"clip_{x}_gradient")
         }
@@ -89,16 +89,16 @@ class Closure:
     def __call__(self) -> Tensor:
         """`lbfgs_ls` asks three times at each point."""
         energy: Tensor = self.optimizer.rec_energy
-        if self.last and all(map(torch.equal, self.leg.z.values(), self.last)):
+        if self.last and all(map(torch.equal, self.state.z.values(), self.last)):
             return energy
         self.last = []
         try:
             energy = self._checked()
         except ConvergenceError:
-            if not (self.best and self.leg.searches):
+            if not (self.best and self.state.searches):
                 raise
             return torch.full_like(energy, math.inf)  # the line search will try a shorter step
-        self.last = self.leg.position()
+        self.last = self.state.position()
         if self.best is None or energy.item() < self.best[0]:
             self.best = energy.item(), self.last, self.optimizer.model.point
         return energy
@@ -109,26 +109,28 @@ class Closure:
 
     @property
     def converged(self) -> bool:
-        return all(gain < self.leg.coordinates[name].tolerance for name, gain in self.gains.items())
+        return all(gain < self.state.coordinates[name].tolerance for name, gain in self.gains.items())
 
     def _checked(self) -> Tensor:
-        leg, net, point = self.leg, self.optimizer.model, self.leg.point()
+        state, net, point = self.state, self.optimizer.model, self.state.point()
         diverged = ConvergenceError("The energy became NaN or infinite: lower the learning rate, or use lbfgs_ls.")
         if not all(x.isfinite().all() for x in point):
             raise diverged
-        if self.best and leg.searches and leg.round.objective.too_far(point, self.best[2]):
+        if self.best and state.searches and state.round.objective.too_far(point, self.best[2]):
             raise ConvergenceError("The step is too long.")
         values = net.move_to(point)
-        with overridden(net, round=leg.round):
+        with overridden(net, round=state.round):
             energy: Tensor = self.evaluate()
-        torch.autograd.backward([values[name] for name in leg.z], [getattr(net, name).grad for name in leg.z])
+        torch.autograd.backward([values[name] for name in state.z], [getattr(net, name).grad for name in state.z])
         self.gains = {
-            name: float(z.grad.square().sum()) / (2 * leg.gain**2) for name, z in leg.z.items() if z.grad is not None
+            name: float(z.grad.square().sum()) / (2 * state.gain**2)
+            for name, z in state.z.items()
+            if z.grad is not None
         }
         if not math.isfinite(energy.item() + sum(self.gains.values())):
             raise diverged
         shared = net.get_shared_registration_parameters()
-        for name, z in leg.z.items():  # each by itself, or steep amplitudes would halt the momentum
+        for name, z in state.z.items():  # each by itself, or steep amplitudes would halt the momentum
             if limit := self.limits.get("shared" if name in shared else "individual"):
                 torch.nn.utils.clip_grad_norm_(z, limit)
         return energy
@@ -138,7 +140,7 @@ class Descent:
     """It goes on where it stopped, as batches need. With `eager`, it stops as soon as it has converged."""
 
     def __init__(self, optimizer: Any, objective: Objective, eager: bool) -> None:
-        self.objective, self.eager, self.leg = objective, eager, Leg(optimizer, objective.first_round)
+        self.objective, self.eager, self.state = objective, eager, RoundState(optimizer, objective.first_round)
 
     def run(self, optimizer: Any, loop: Callable[[], object]) -> None:
         """Takes up to the optimizer's number of iterations in all, by calls of mermaid's `loop`."""
@@ -146,62 +148,64 @@ class Descent:
         while True:
             taken, ended = self._advance(optimizer, loop, done)
             done += taken
-            if self.leg.round.next is None or not ended:
+            if self.state.round.next is None or not ended:
                 return
-            self.leg = Leg(optimizer, self.leg.round.next)
+            self.state = RoundState(optimizer, self.state.round.next)
 
     def _advance(self, optimizer: Any, loop: Callable[[], object], done: int) -> tuple[int, bool]:
         """The iterations taken in the current round, after `done` in others, and whether it has ended."""
-        leg, closure, analysis = self.leg, Closure(optimizer, self.leg), optimizer.analysis
-        before, allowed = leg.iterations, optimizer.nrOfIterations - done
+        state, closure, analysis = self.state, Closure(optimizer, self.state), optimizer.analysis
+        before, allowed = state.iterations, optimizer.nrOfIterations - done
 
         def has_ended() -> bool:
-            if leg.is_last:
+            if state.is_last:
                 return self.eager and closure.converged
-            enough = max(ROUND_LEFT * leg.first_gain, leg.coordinates["m"].tolerance)
-            is_unstable = closure.gains["m"] > UNSTABLE * leg.first_gain and closure.is_uphill
-            is_unstable &= isinstance(leg.optimizer, torch.optim.SGD)
-            return leg.iterations >= ROUND_ITERATIONS or closure.gains["m"] < enough or is_unstable
+            enough = max(ROUND_LEFT * state.first_gain, state.coordinates["m"].tolerance)
+            is_unstable = closure.gains["m"] > UNSTABLE * state.first_gain and closure.is_uphill
+            is_unstable &= isinstance(state.optimizer, torch.optim.SGD)
+            return state.iterations >= ROUND_ITERATIONS or closure.gains["m"] < enough or is_unstable
 
         def after_step(*args: Any, force_visualization: bool = False) -> tuple[bool, bool]:
-            leg.iterations += not force_visualization
-            with overridden(optimizer, iter_count=done + leg.iterations - before - 1):
+            state.iterations += not force_visualization
+            with overridden(optimizer, iter_count=done + state.iterations - before - 1):
                 reached, shown = analysis(*args, force_visualization=force_visualization)
-            return (reached and leg.is_last) or has_ended(), shown
+            return (reached and state.is_last) or has_ended(), shown
 
         if optimizer._use_external_scheduler:
-            for own, pattern in zip(leg.optimizer.param_groups, optimizer.optimizer_instance.param_groups, strict=True):
+            for own, pattern in zip(
+                state.optimizer.param_groups, optimizer.optimizer_instance.param_groups, strict=True
+            ):
                 own["lr"] = pattern["lr"]
         unclipped = {"clip_shared_gradient": False, "clip_individual_gradient": False}
         with overridden(
             optimizer,
             _closure=closure,
             analysis=after_step,
-            optimizer_instance=leg.optimizer,
+            optimizer_instance=state.optimizer,
             scheduler=None,
             **unclipped,
         ):
             closure()
-            leg.first_gain = leg.first_gain if leg.iterations else closure.gains.get("m", 0.0)
+            state.first_gain = state.first_gain if state.iterations else closure.gains.get("m", 0.0)
             with overridden(optimizer, nrOfIterations=0 if has_ended() else allowed):
                 loop()
-            taken = leg.iterations - before
+            taken = state.iterations - before
             ended = taken < allowed or has_ended()
-            self._settle(closure, final=leg.is_last or not ended)
-        if allowed and not done + taken and leg.is_last:
+            self._settle(closure, final=state.is_last or not ended)
+        if allowed and not done + taken and state.is_last:
             report(optimizer)
         return taken, ended
 
     def _settle(self, closure: Closure, final: bool) -> None:
-        """Weighs the last update too, and leaves the model at the best point. The leg itself stays where it is."""
+        """Weighs the last update too, and leaves the model at the best point. The round itself stays where it is."""
         closure()
         assert closure.best is not None
-        reached = self.leg.position()
-        self.leg.move_to(closure.best[1])
+        reached = self.state.position()
+        self.state.move_to(closure.best[1])
         if self.objective.arrive(closure.best[2], final):
             closure.last = []
         closure()
-        self.leg.move_to(reached)
+        self.state.move_to(reached)
 
 
 def report(optimizer: Any) -> None:

@@ -1,15 +1,14 @@
-"""Mends two silences of `RegisterImagePair`: an unknown model name, and parameters that a second run forgets."""
+"""Makes `RegisterImagePair` refuse an unknown model, and keep the given parameters for a second run."""
 
 import inspect
 import json
 import os
-from difflib import get_close_matches
 from typing import Any
 
 from ..errors import InputError
 from .factory import MODELS
 from .patches import wraps
-from .sections import ROOT
+from .sections import ROOT, hint
 
 
 def _model_name(name: str | None, params: Any) -> Any:
@@ -45,10 +44,9 @@ def adapt(module: Any) -> None:
             call.arguments["params"] = os.fspath(call.arguments["params"])
         name = call.arguments["model_name"] = _model_name(*map(call.arguments.get, ("model_name", "params")))
         if not isinstance(name, str) or name not in self.available_models:
-            close = get_close_matches(str(name), self.available_models, 1)
             raise InputError(
                 f"Setting {ROOT}.type: unknown model {json.dumps(name)}."
-                + "".join(f' Did you mean "{match}"?' for match in close)
+                + hint(str(name), self.available_models)
                 + f" The valid models are {', '.join(self.available_models)}."
             )
         if name in MODELS and self.delayed_model_parameters is not None:

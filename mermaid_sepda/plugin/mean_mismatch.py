@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..dynamics.pixel_moments import pixel_derivatives
 from ..geometry.separable import partials
-from .blur import blurs, peaks_of
+from .blur import blur_jacobian, peaks_of
 from .forward import Forward
 from .objectives import Coordinates, Draw, Objective, Point, Round
 from .sections import ROOT
@@ -46,7 +46,7 @@ class MeanMismatch(Objective):
         grid, target, noise = forward.grid, self.target, start.noise.with_amplitudes(point.amplitudes)
         self.forward, self.frozen, self.control, self.peaks = forward, frozen, control, peaks_of(noise, grid, target)
         typical = (point.amplitudes * self.peaks).square().mean().sqrt().clamp_min(LEAST_TYPICAL * min(grid.step))
-        rows = blurs(target, noise, grid) * (typical / self.peaks).reshape(-1, 1) ** 2
+        rows = blur_jacobian(target, noise, grid) * (typical / self.peaks).reshape(-1, 1) ** 2
         # The measure's curvature for a unit change of the image, found along the direction that matters.
         blur = rows.sum(0).view_as(target)
         probe = blur * (PROBE * (target - target.mean()).norm() / blur.norm())
@@ -60,13 +60,13 @@ class MeanMismatch(Objective):
         self.unit = typical / self.peaks * (self.gain * floored).rsqrt()
 
     def first_round(self, point: Point) -> Round:
-        (amplitudes, momentum), ceiling = point, self.start.ceiling
+        (amplitudes, momentum), bounds = point, self.start.bounds
         return Round(
             self,
             lambda _, similarity, regularity: self.gain * (similarity if self.frozen else similarity + regularity),
             Coordinates(
                 tuple(amplitudes.shape),
-                lambda z: torch.addcmul(amplitudes, self.unit, z).clamp(-ceiling, ceiling),
+                lambda z: torch.addcmul(amplitudes, self.unit, z).clamp(-bounds, bounds),
                 TOLERANCE * amplitudes.numel(),
             ),
             None
@@ -88,7 +88,7 @@ class MeanMismatch(Objective):
         return bool(now > LARGEST_GROWTH * before + min(self.forward.grid.step) or moved > LONGEST_STEP)
 
     def arrive(self, point: Point, final: bool) -> bool:
-        if final and (count := int((point.amplitudes.abs() > 0.99 * self.start.ceiling).sum())):
+        if final and (count := int((point.amplitudes.abs() > 0.99 * self.start.bounds).sum())):
             warnings.warn(
                 f"{count} amplitudes stopped at their upper bound: the target differs from the source by more than "
                 f"drift and noise explain. If the noise is this strong, start it higher in {ROOT}.noise.amplitudes.",

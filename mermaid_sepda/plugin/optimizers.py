@@ -35,7 +35,7 @@ def _run_of(inner: Any, outer: Any) -> Any:
     from .run import Run
 
     run = getattr(outer, "sepda_run", None)
-    if run is None or (outer is inner and not run.stands(inner)):
+    if run is None or (outer is inner and not run.is_current(inner)):
         run = outer.sepda_run = Run.begin(inner, outer)
     return run
 

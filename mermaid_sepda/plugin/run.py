@@ -62,7 +62,7 @@ class Run:
     def place(self, net: NoiseNet) -> None:
         net.place(self.start.noise, self.start.momentum)
 
-    def stands(self, optimizer: Any) -> bool:
+    def is_current(self, optimizer: Any) -> bool:
         """Whether a single-scale optimizer has the images and the parameters with which this left it."""
         sources, targets = self.start.inputs.given
         if self.left is None or sources is not optimizer.ISource or targets is not optimizer.ITarget:

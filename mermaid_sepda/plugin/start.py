@@ -23,7 +23,7 @@ from ..geometry.gaps import filled
 from ..geometry.grid import DOUBLE
 from ..noise.base import Noise
 from .arrays import read_array
-from .blur import ceiling_of, match_blur
+from .blur import match_blur, upper_bounds
 from .forward import Forward
 from .inputs import Inputs, mean_of
 from .sections import ROOT
@@ -52,9 +52,9 @@ class Start:
     """What `estimate` found, in NumPy arrays, if it was called."""
 
     @cached_property
-    def ceiling(self) -> Tensor:
+    def bounds(self) -> Tensor:
         """The largest amplitudes that a match of the mean may reach."""
-        return ceiling_of(self.bounded_by, self.inputs.grid, self.template)
+        return upper_bounds(self.bounded_by, self.inputs.grid, self.template)
 
 
 def default_method(settings: Settings, targets: int, methods: tuple[str, ...]) -> str:
@@ -121,10 +121,10 @@ class Problem:
     def _mask(self) -> Tensor | None:
         if (path := self.settings.estimation.mask) is None:
             return None
-        from .image_io import read_image
+        from .image_io import read_mask
 
         is_array = path.lower().endswith((".npy", ".npz"))
-        values = read_array(path, "mask", f"{ROOT}.estimation.mask") if is_array else read_image(path).data
+        values = read_array(path, "mask", f"{ROOT}.estimation.mask") if is_array else read_mask(path).data
         return as_mask(values, self.inputs.source, self.inputs.grid.shape)
 
     def _noise(self) -> Noise:
@@ -155,12 +155,12 @@ class Problem:
         )
         return replace(dataset, tensors=False)
 
-    def _is_open(self, method: str) -> bool:
+    def _learns_layout(self, method: str) -> bool:
         """Whether the cohort is to give the layout too."""
         return self.settings.noise.automatic or (self.settings.noise.learned and method == "likelihood")
 
     def _estimate(self, dataset: Dataset, method: str) -> FittedModel:
-        options, noise = self.settings.estimation, None if self._is_open(method) else self._noise()
+        options, noise = self.settings.estimation, None if self._learns_layout(method) else self._noise()
         loss, learn = "ncc" if self.correlate else "ssd", frozenset(options.learn)
         return fit_cohort(dataset, Options(noise, method, loss, learn, options.anisotropic, options.phases))
 
@@ -175,12 +175,12 @@ class Problem:
 
     def _cold(self, fit: FittedModel) -> Any:
         """Amplitudes shaped like the fit's. Fields that were not known beforehand start equal, and none at zero."""
-        noise, dim, given, is_open = fit.noise, fit.grid.dim, self.amplitudes, self._is_open("likelihood")
+        noise, dim, given, learned = fit.noise, fit.grid.dim, self.amplitudes, self._learns_layout("likelihood")
         equal = np.full(noise.amplitudes.shape, np.sqrt(np.square(noise.amplitudes).mean()))
         if given.shape != equal.shape:
-            if is_open and given.shape != self.layout.amplitudes.shape:
+            if learned and given.shape != self.layout.amplitudes.shape:
                 raise InputError(f'The parameter "noise" has shape {given.shape}, but the fit needs {equal.shape}.')
-            if is_open or noise.count(dim) != self.layout.count(dim):
+            if learned or noise.count(dim) != self.layout.count(dim):
                 return equal
             given = np.zeros_like(equal)
             given.flat[noise.amplitude_index(dim)] = (
@@ -196,7 +196,7 @@ class Problem:
             return match_blur(
                 lambda x: forward(source[None], momentum, x)[0],
                 noise,
-                start.ceiling,
+                start.bounds,
                 target,
                 grid,
                 mask,

@@ -29,7 +29,11 @@ class Result:
     def files(self) -> dict[str, Path]:
         """Each file by its name without a suffix, such as "template" or "images/sample_0000". Figures are left out."""
         names = map(str, self.record.get("files", []))
-        return {name.split(".")[0]: self.folder / name for name in names if not name.endswith(".png")}
+        return {
+            name.removesuffix(".gz").rpartition(".")[0]: self.folder / name
+            for name in names
+            if not name.endswith(".png")
+        }
 
     @property
     def noise(self) -> Noise:

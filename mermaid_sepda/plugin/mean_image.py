@@ -24,7 +24,7 @@ MOST_SOLVED = 32
 
 
 @dataclass(frozen=True)
-class Picture:
+class MeanImage:
     """At one `point`. Unless `exact`, and for learned or many fields, the fit's covariance is scaled to that point."""
 
     start: Start
