@@ -1,7 +1,7 @@
 """One pair, from its images to the files of its result folder."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +11,7 @@ import numpy as np
 from ..geometry.foreground import foreground
 from ..plugin.image_io.alignment import Align
 from ..registration.register import Registration, register
-from ..report.folder import ResultFolder
+from ..report.folder import Findings, ResultFolder
 from ..report.labels import add_labels
 from ..report.record import describe
 from ..report.registration import add_landmarks, add_match, add_posterior
@@ -93,32 +93,36 @@ class Job:
             match = register(
                 source, target, spacing, inputs.mask, source_mask=inputs.source_mask, progress=report, **options
             )
+        with _WRITING:  # before the posterior, so that the two do not need their memory at once
+            anatomy = foreground(inputs.target.data, inputs.mask)
+            parts = [add_match(folder, match, inputs.source, inputs.placement, inputs.mask, anatomy)]
         if self.command == "uncertainty" and match.converged:
             with progress("Posterior") as report:
                 post = posterior(match, seed=self.seed, progress=report)
         with _WRITING:
-            return self._written(folder, inputs, match, post)
+            if post is not None:
+                parts.append(add_posterior(folder, post, inputs.placement, anatomy))
+            parts += self._add_measurements(folder, inputs, match, post)
+        return self._outcome(inputs, match, post, parts)
 
-    def _written(
+    def _add_measurements(
         self, folder: ResultFolder, inputs: PairInputs, match: Registration, post: Posterior | None
+    ) -> Iterator[Findings]:
+        placement, marks = inputs.placement, inputs.landmarks
+        if inputs.labels is not None:
+            yield add_labels(folder, match, post, inputs.labels, inputs.target_labels, placement, self.seed)
+        if marks is not None:
+            points = marks.names, marks.target, marks.source
+            yield add_landmarks(folder, match, post, placement, *points, self.placement_sd)
+
+    def _outcome(
+        self, inputs: PairInputs, match: Registration, post: Posterior | None, parts: list[Findings]
     ) -> Outcome:
-        files, placement, geometry = inputs.files, inputs.placement, inputs.target.geometry
+        files, geometry = inputs.files, inputs.target.geometry
         lines, entries = remarks(inputs.notes, self.unused)
         summary = {"Images": f"{files.source.name} onto {files.target.name}, {described(geometry)}", **lines}
         summary["Solver"] = match.message
         figures = {"converged": match.converged, "alpha": match.alpha, "noise_sd": match.noise_sd}
-        anatomy = foreground(inputs.target.data, inputs.mask)
-        parts = [add_match(folder, match, inputs.source, placement, inputs.mask, anatomy)]
-        if post is not None:
-            parts.append(add_posterior(folder, post, placement, anatomy))
-        if inputs.labels is not None:
-            parts.append(add_labels(folder, match, post, inputs.labels, inputs.target_labels, placement, self.seed))
-        if (marks := inputs.landmarks) is not None:
-            parts.append(
-                add_landmarks(
-                    folder, match, post, placement, marks.names, marks.target, marks.source, self.placement_sd
-                )
-            )
         for findings, numbers in parts:
             summary |= findings
             figures |= numbers

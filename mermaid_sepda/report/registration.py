@@ -31,7 +31,7 @@ def _to_source(placement: Placement) -> NDArray[Any]:
 def _inverse_points(match: Registration, placement: Placement) -> NDArray[Any]:
     """Where each voxel of the source's file lies on the target, `[d, *source grid]` in voxels."""
     voxels = placement.inverse.positions()
-    found = plain(match.inverse_transform(voxels.reshape(len(voxels), -1).T))
+    found = plain(match.inverse_transform(torch.from_numpy(voxels).flatten(1).T))
     return np.asarray(found.T.reshape(voxels.shape))
 
 
