@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 from nibabel.nifti1 import Nifti1Header, data_type_codes
 from nibabel.nifti2 import Nifti2Header
-from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling, array_from_file
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -42,12 +42,12 @@ class _Header:
 
 
 def has_nifti_header(path: Path) -> bool:
-    with ImageOpener(str(path)) as file:
+    with _open(path) as file:
         return _kind(file.read(Nifti2Header.sizeof_hdr)) is not None
 
 
 def read_nifti(path: Path) -> Stored:
-    with ImageOpener(str(path)) as file:
+    with _open(path) as file:
         header = _read_header(file)
         fields, intent = header.fields, int(header.fields["intent_code"])
         check_size(path, fields.get_data_shape())
@@ -55,7 +55,7 @@ def read_nifti(path: Path) -> Stored:
             raise InputError(f"{path} has axes that are neither an image's, a time series' nor a vector field's.")
         if suffix_of(path) in PAIR_HEADERS:
             data = data_file(path)
-            with ImageOpener(str(data)) as opened:
+            with _open(data) as opened:
                 values = _values(header, data, opened, 0)
         else:
             values = _values(header, path, file, fields.single_vox_offset)
@@ -71,8 +71,12 @@ def read_nifti(path: Path) -> Stored:
 
 
 def nifti_geometry(path: Path) -> Geometry:
-    with ImageOpener(str(path)) as file:
+    with _open(path) as file:
         return _read_header(file).geometry
+
+
+def _open(path: Path) -> Any:
+    return igzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb")
 
 
 def _read_header(file: Any) -> _Header:

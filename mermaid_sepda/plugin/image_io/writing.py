@@ -1,7 +1,6 @@
 """Write images and fields with a given geometry, in the conventions of ITK and ANTs."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from os import PathLike
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import ArrayLike, NDArray
 
 from ...errors import InputError
@@ -117,7 +117,7 @@ def _write(path: Path, values: NDArray[Any], geometry: Geometry) -> None:
         [nifti_header(geometry, values.size // math.prod(geometry.size), values.dtype.name)], chunks
     )
     if path.suffix == ".gz":
-        parts = _compressed(parts, zlib.Z_RLE if values.dtype.kind == "f" else zlib.Z_DEFAULT_STRATEGY)
+        parts = _compressed(parts)
     try:
         with open(path, "wb") as file:
             file.writelines(parts)
@@ -127,8 +127,8 @@ def _write(path: Path, values: NDArray[Any], geometry: Geometry) -> None:
         raise OSError(f"{path} could not be written in full: {error.strerror}.") from error
 
 
-def _compressed(parts: Iterable[Any], strategy: int) -> Iterator[bytes]:
-    """Most of gzip's time would go to a search for repeats, of which computed floats have none but runs of zeros."""
-    packer = zlib.compressobj(1, wbits=16 + zlib.MAX_WBITS, strategy=strategy)
+def _compressed(parts: Iterable[Any]) -> Iterator[bytes]:
+    """As gzip. ISA-L is six times as fast as zlib at its fastest, for files of the same size."""
+    packer = isal_zlib.compressobj(1, wbits=16 + isal_zlib.MAX_WBITS)
     yield from map(packer.compress, parts)
     yield packer.flush()
