@@ -14,9 +14,11 @@ from ..estimation.storage import to_arrays
 from ..noise.base import Noise
 from ..noise.families import RadialNoise
 from ..plugin.image_io import Geometry, write_covariance, write_image, write_vectors
-from .figures import plot_amplitudes, plot_atypicality, plot_convergence, plot_maps
-from .folder import ResultFolder
-from .model_figures import Findings, Presentation, anatomy_of, geometry_for, plot_check, plot_modes, plot_variability
+from ..plugin.image_io.scan import AXES
+from .charts import plot_amplitudes, plot_atypicality, plot_check, plot_convergence
+from .figures import plot_maps
+from .folder import Findings, ResultFolder
+from .model_figures import Presentation, anatomy_of, geometry_for, plot_modes, plot_variability
 from .record import MODEL, describe, plain
 from .studies import add_change, add_effects
 
@@ -52,7 +54,7 @@ def profile_columns(noise: Noise, geometry: Geometry) -> dict[str, Any]:
     if phase.any():
         columns["phase"] = phase
     if axis.any():
-        columns["along"] = np.array(["slice", "row", "col"][-dim:])[axis]
+        columns["along"] = np.array(AXES[-dim:])[axis]
     return columns
 
 
