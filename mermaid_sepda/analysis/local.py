@@ -62,8 +62,7 @@ class LocalTests:
 
     def pooled(self, squares: Float[Tensor, "... knots"]) -> Tensor:
         """Local means, which steady a variance that few subjects give."""
-        knots = self.atlas.basis.knots
-        return separable.apply(separable.tensors(separable.blurs(knots, [1.0] * len(knots)), squares), squares)
+        return separable.blurred(squares, [1.0] * self.atlas.grid.dim)
 
     @cached_property
     def _patterns(self) -> list[tuple[list[Tensor], list[Tensor]]]:

@@ -79,7 +79,7 @@ class Scores(Subjects):
         atlas, level, maps = self.cohort.atlas, knot_level(self.cohort.atlas.basis), []
         for one in z * self.cohort.inside:
             widths = level.at_voxels(one)
-            maps.append(widths.take_along_dim(widths.abs().argmax(0, keepdim=True), 0)[0] * self.cohort.anatomy)
+            maps.append(widths.take_along_dim(widths.abs().max(0, keepdim=True).indices, 0)[0] * self.cohort.anatomy)
         return same_kind(atlas.on_template(torch.stack(maps)), self.fit.template)
 
 

@@ -177,8 +177,7 @@ def steadied(
     """
     squares = subjects.square().sum(1)
     variance = squares.mean(0).clamp_min(1e-30)
-    blurs = separable.tensors(separable.blurs(weight.shape, [NEIGHBOURS] * weight.dim()), weight)
-    total, count = separable.apply(blurs, torch.stack([weight * variance, weight]))
+    total, count = separable.blurred(torch.stack([weight * variance, weight]), [NEIGHBOURS] * weight.dim())
     excess, error = (variance * count / total).log(), (squares / variance).var(0) / len(squares)
     info = torch.linalg.matrix_power(metric.movedim((0, 1), (-2, -1)), 4).diagonal(0, -2, -1).mean(-1)
     real = ((excess.square() - error) * weight).sum().clamp_min(0) / weight.sum()

@@ -120,8 +120,7 @@ class Hessian:
         """`LEAK` of the local mean of the information, along any axis."""
         scale = self.reference.scale
         widths = [scale.transform.basis.pitch / h for h in scale.level.step]
-        blurs = separable.tensors(separable.blurs(scale.level.shape, widths), self.weight)
-        return LEAK * separable.apply(blurs, self.slopes.square().mean((0, 1)))
+        return LEAK * separable.blurred(self.slopes.square().mean((0, 1)), widths)
 
     @cached_property
     def factor(self) -> BlockCholesky | Downdated:

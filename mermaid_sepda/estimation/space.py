@@ -80,7 +80,7 @@ def observe(level: Level, stack: ImageStack, subjects: Sequence[int]) -> tuple[T
 def edge_strength(images: Tensor, grid: Grid) -> Tensor:
     """The length of the gradient of images `[n, *grid]`, after a blur that subdues pixel noise."""
     widths = [max(1.0, STRUCTURE_BLUR / h) for h in grid.step]
-    blurred = separable.apply(separable.tensors(separable.blurs(grid.shape, widths), images), images)
+    blurred = separable.blurred(images, widths)
     slopes = torch.gradient(blurred, spacing=list(grid.step), dim=list(range(1, grid.dim + 1)))
     return torch.stack(slopes).square().sum(0).sqrt()
 

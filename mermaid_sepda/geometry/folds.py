@@ -20,7 +20,7 @@ def folded(maps: Float[Tensor, "n d *grid"], grid: Grid) -> Float[Tensor, "n *gr
 
 def smoothed_over(map: Float[Tensor, "d *grid"], grid: Grid) -> Float[Tensor, "d *grid"] | None:
     """The map, blurred a voxel at a time around its folds until it has none; None if they are too many."""
-    blurs, identity = separable.tensors(separable.blurs(grid.shape, [1.0] * grid.dim), map), grid.identity(map)
+    widths, identity = [1.0] * grid.dim, grid.identity(map)
     near = torch.zeros_like(map[0])
     for _ in range(TRIES):
         folds = folded(map[None], grid)[0]
@@ -28,6 +28,6 @@ def smoothed_over(map: Float[Tensor, "d *grid"], grid: Grid) -> Float[Tensor, "d
             return map
         if folds.sum() > MOST_FOLDED * folds.numel():
             break
-        near = separable.apply(blurs, torch.maximum(near, folds.to(map) * 6.0**grid.dim)).clamp_max(1)
-        map = torch.lerp(map, identity + separable.apply(blurs, map - identity), near)
+        near = separable.blurred(torch.maximum(near, folds.to(map) * 6.0**grid.dim), widths).clamp_max(1)
+        map = torch.lerp(map, identity + separable.blurred(map - identity, widths), near)
     return None

@@ -8,13 +8,19 @@ from torch import Tensor
 
 from .grid import Grid
 
+SLAB = 2**20
+"""Values of the maps that are differenced at a time, which keeps the work in the processor's cache."""
+
 
 def determinant(rows: Sequence[Sequence[Tensor]]) -> Tensor:
     """The determinant of a small matrix whose entries are whole fields, by expansion along the first row."""
     if len(rows) == 1:
         return rows[0][0]
-    terms = [entry * determinant([[*row[:j], *row[j + 1 :]] for row in rows[1:]]) for j, entry in enumerate(rows[0])]
-    return sum(terms[2::2], terms[0]) - sum(terms[3::2], terms[1])
+    minors = (determinant([[*row[:j], *row[j + 1 :]] for row in rows[1:]]) for j in range(len(rows)))
+    total = rows[0][0] * next(minors)
+    for j, minor in enumerate(minors, 1):
+        total.addcmul_(rows[0][j], minor, value=(-1) ** j)
+    return total
 
 
 def stretch(slopes: Sequence[Tensor]) -> Tensor:
@@ -39,8 +45,16 @@ def _plus_identity(slopes: Sequence[Tensor]) -> list[list[Tensor]]:
 
 def jacobian_determinant(maps: Tensor, grid: Grid) -> Tensor:
     """The determinant of maps `[..., d, *grid]` in units at the voxels, by central differences."""
-    rows = [_differences(maps.detach(), axis).unbind(-grid.dim - 1) for axis in range(-grid.dim, 0)]
-    return determinant(rows).div_(math.prod(2 * h for h in grid.step))
+    first, size, parts = -grid.dim, grid.shape[0], []
+    thickness = max(8, SLAB * size // maps.numel())
+    for start in range(0, size, thickness):
+        low, high = max(0, start - 1), min(size, start + thickness + 1)
+        slab, count = maps.detach().narrow(first, low, high - low), min(thickness, size - start)
+        rows = [
+            _differences(slab, axis).narrow(first, start - low, count).unbind(first - 1) for axis in range(first, 0)
+        ]
+        parts.append(determinant(rows))
+    return torch.cat(parts, first).div_(math.prod(2 * h for h in grid.step))
 
 
 def _differences(field: Tensor, axis: int) -> Tensor:

@@ -27,14 +27,14 @@ def compiled(function: Callable[..., Any]) -> Any:
 inlined = numba.njit(error_model="numpy", fastmath=set(FLAGS), forceinline=True)
 
 
-class Lanes(numba.types.Type):  # type: ignore[misc]
+class Lanes(numba.types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"Lanes({dtype})")
 
 
 @register_model(Lanes)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), WIDTH))
 

@@ -31,7 +31,7 @@ class Level:
     axes: Axes
     step: tuple[float, ...]
     widths: tuple[float, ...]
-    _matrices: dict[object, list[Tensor]] = field(default_factory=dict, init=False, repr=False)
+    _matrices: dict[object, list[separable.Banded]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def tiling(cls, grid: Grid, resolution: float = math.inf) -> Self:
@@ -68,7 +68,7 @@ class Level:
         if (key := (images.dtype, images.device)) not in self._matrices:
             parts = zip(self.grid.shape, self.axes, self.grid.step, self.widths, strict=True)
             blurs = [separable.gaussian_blur(n, x / h, width) for n, x, h, width in parts]
-            self._matrices[key] = separable.tensors(blurs, images)
+            self._matrices[key] = separable.banded(blurs, images)
         return separable.apply(self._matrices[key], images)
 
     def from_level(self, finer: "Level", values: Tensor) -> Tensor:
@@ -88,10 +88,10 @@ class Level:
         """The adjoint of `at_voxels`, which keeps an image's sum."""
         return separable.apply(separable.transposed(self._to_voxels(image)), image)
 
-    def _to_voxels(self, like: Tensor) -> list[Tensor]:
+    def _to_voxels(self, like: Tensor) -> list[separable.Banded]:
         if (key := ("voxels", like.dtype, like.device)) not in self._matrices:
             parts = zip(self.axes, self.grid.axes, strict=True)
-            self._matrices[key] = separable.tensors(
+            self._matrices[key] = separable.banded(
                 [separable.spline_within(len(x), y, (x[0], x[-1])) for x, y in parts], like
             )
         return self._matrices[key]

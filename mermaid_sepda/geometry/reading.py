@@ -1,5 +1,6 @@
 """Reads fields at landmarks, and images and labels through maps. Outside an image there is no data."""
 
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -57,8 +58,7 @@ def nearest(image: Tensor, points: Float[Tensor, "d *grid"]) -> Tensor:
 
 def inside(shape: tuple[int, ...], points: Float[Tensor, "d *grid"]) -> Tensor:
     """Whether `points`, in voxel indices, lie in any voxel of an image of this `shape`."""
-    half = points.new_tensor(shape).view(-1, *[1] * (points.dim() - 1)) / 2
-    return ((points + 0.5 - half).abs_() <= half).all(0)
+    return reduce(Tensor.logical_and_, ((x >= -0.5) & (x <= n - 0.5) for x, n in zip(points, shape, strict=True)))
 
 
 def resampled(image: Tensor, points: Float[Tensor, "d *grid"], fill: float = 0.0) -> Tensor:

@@ -6,7 +6,8 @@ dimension and device, and can be differentiated to any order. Matrices are built
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -19,9 +20,37 @@ from .fields import Field
 
 Matrix: TypeAlias = NDArray[np.float64]
 
+BLOCK, MOST_BLOCKS, WORTH_BLOCKS = 44, 8, 4_000_000
+"""Of a banded matrix: the least side of a block, the most blocks, and the multiplications that repay their calls."""
+
+
+@dataclass(frozen=True, eq=False)
+class Banded:
+    """A matrix whose entries fade away from its diagonal. A CPU applies a large one in blocks that skip the zeros."""
+
+    dense: Tensor
+
+    @cached_property
+    def mT(self) -> "Banded":
+        return Banded(self.dense.mT)
+
+    @cached_property
+    def blocks(self) -> list[tuple[int, Tensor]]:
+        """Each one's first column, and its entries."""
+        floor, blocks = torch.finfo(self.dense.dtype).eps * self.dense.abs().max(), []
+        for rows in self.dense.chunk(max(1, min(MOST_BLOCKS, max(self.dense.shape) // BLOCK))):
+            used = np.flatnonzero(rows.abs().amax(0) > floor).tolist() or [0]
+            blocks.append((used[0], rows[:, used[0] : used[-1] + 1].contiguous()))
+        return blocks
+
 
 def along(matrix: Field, field: Field, axis: int) -> Field:
     """Applies `matrix` `[new, old]` to one axis of `field`, counted from the end: -1 is the last."""
+    if isinstance(matrix, Banded):
+        dense = matrix.dense
+        if not field.is_cpu or max(dense.shape) < 3 * BLOCK or field.numel() * dense.shape[0] < WORTH_BLOCKS:
+            return along(dense, field, axis)
+        return torch.cat([along(x, field.narrow(axis, first, x.shape[1]), axis) for first, x in matrix.blocks], axis)
     if axis == -1:
         return field @ matrix.T
     if axis == -2:
@@ -37,7 +66,7 @@ def apply(matrices: Sequence[Field], field: Field) -> Field:
     return field
 
 
-def transposed(matrices: Sequence[Tensor]) -> list[Tensor]:
+def transposed(matrices: Sequence[Field]) -> list[Field]:
     """The matrices of the adjoint operator."""
     return [matrix.mT for matrix in matrices]
 
@@ -66,6 +95,11 @@ def tensors(matrices: Sequence[Matrix], like: Tensor) -> list[Tensor]:
     """The matrices on the dtype and device of `like`, less entries so small that they would breed slow denormals."""
     floor = 1e-3 * torch.finfo(like.dtype).eps
     return [torch.from_numpy(np.where(abs(m) > floor * abs(m).max(), m, 0)).to(like).contiguous() for m in matrices]
+
+
+def banded(matrices: Sequence[Matrix], like: Tensor) -> list[Banded]:
+    """As `tensors`, for blurs and splines on large images."""
+    return [Banded(matrix) for matrix in tensors(matrices, like)]
 
 
 def frequencies(count: int) -> NDArray[np.int64]:
@@ -149,6 +183,12 @@ def gaussian_blur(size: int, points: NDArray[np.float64], width: float) -> Matri
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def blurs(shape: Sequence[int], widths: Sequence[float]) -> list[Matrix]:
-    """For each axis, the Gaussian blur onto the same samples."""
-    return [gaussian_blur(n, np.arange(float(n)), width) for n, width in zip(shape, widths, strict=True)]
+def blurred(field: Tensor, widths: Sequence[float]) -> Tensor:
+    """By Gaussians of these standard deviations in samples, along the last `len(widths)` axes."""
+    sizes = field.shape[-len(widths) :]
+    return apply([_blur(n, width, field.dtype, field.device) for n, width in zip(sizes, widths, strict=True)], field)
+
+
+@lru_cache(32)
+def _blur(size: int, width: float, dtype: torch.dtype, device: torch.device) -> Banded:
+    return banded([gaussian_blur(size, np.arange(float(size)), width)], torch.empty(0, dtype=dtype, device=device))[0]

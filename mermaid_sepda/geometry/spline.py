@@ -19,12 +19,13 @@ GATHERED_TAPS = 2**26
 HAS_TRITON = find_spec("triton") is not None
 
 
-@lru_cache(16)
-def _prefilter(size: int) -> separable.Matrix:
+@lru_cache(32)
+def _prefilter(size: int, dtype: torch.dtype, device: torch.device) -> separable.Banded:
     """From samples to coefficients, with `MARGIN` more at each end, for a signal that goes on at its end values."""
     far = 16
     padded = np.eye(size)[np.clip(np.arange(-far, size + far), 0, size - 1)]
-    return np.asarray(spline_filter1d(padded, axis=0, mode="nearest")[far - MARGIN : size + far + MARGIN])
+    matrix = spline_filter1d(padded, axis=0, mode="nearest")[far - MARGIN : size + far + MARGIN]
+    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]
 
 
 class Spline:
@@ -42,7 +43,7 @@ class Spline:
     ) -> None:
         shape = image.shape[-(dim or image.dim()) :]
         self.frame = (origin, step) if step else None
-        matrices = separable.tensors([_prefilter(n) for n in shape], image)
+        matrices = [_prefilter(n, image.dtype, image.device) for n in shape]
         coefficients = separable.apply(matrices, image.reshape(-1, *shape))
         # The prefilter's tails decay into a zero background as denormals, which are slow to multiply.
         self.coefficients = coefficients

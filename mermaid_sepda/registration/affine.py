@@ -22,7 +22,7 @@ SHIFT_SD, MATRIX_SD = 0.5, 0.15
 
 def moved(matrix: Float[Tensor, "... d+1 d+1"], points: Float[Tensor, "... d cells"], dim: int) -> Tensor:
     """The points under each matrix."""
-    flat = matrix[..., :dim, :dim] @ points.flatten(-dim) + matrix[..., :dim, dim:]
+    flat = (matrix[..., :dim, :dim] @ points.flatten(-dim)).add_(matrix[..., :dim, dim:])
     return flat.unflatten(-1, points.shape[-dim:])
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..dynamics.transport import divergence
+from ..geometry.fields import Field
 from ..geometry.jacobian import stretch, stretch_gradient
 from ..geometry.separable import partials, transposed
 
@@ -31,7 +32,7 @@ class Guard:
 class Barrier:
     """At a `displacement` on the nodes, which `derivatives` differentiate."""
 
-    def __init__(self, displacement: Tensor, derivatives: Sequence[Tensor], guard: Guard) -> None:
+    def __init__(self, displacement: Tensor, derivatives: Sequence[Field], guard: Guard) -> None:
         self.derivatives, self.squeeze, self.stiffness = derivatives, guard.squeeze, guard.stiffness
         self.slopes = partials(derivatives, displacement)
         self.determinant = stretch(self.slopes)

@@ -57,8 +57,7 @@ class Cauchy(Likelihood):
         ratio = squares / (OUTLYING**2 * self.variance) if known else squares.new_zeros(())
         sums = torch.stack([(at.leverage * x).sum(0) for x in (1.0, squares, (1 - ratio) / (1 + ratio) ** 2)])
         leverage, total, curvature = sums.flatten(1).sum(1).clamp_min(1e-30).tolist()
-        level, blurs = total / leverage, separable.blurs(at.level.shape, [POOLED_POINTS] * grid.dim)
-        pooled = separable.apply(separable.tensors(blurs, sums), sums[:2])
+        level, pooled = total / leverage, separable.blurred(sums[:2], [POOLED_POINTS] * grid.dim)
         guard = 0.05 * leverage * len(at.weight) / at.weight.sum()
         local = (pooled[1] + guard * level) / (pooled[0] + guard)
         variance = (1 - COMMON_SHARE) * local + COMMON_SHARE * level + LEAST_SD**2

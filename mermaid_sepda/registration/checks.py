@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .affine import moved
-from .continuation import begin, descend, resolutions
+from .continuation import STEPS_A_ROUND, begin, enter, resolutions
 from .matern import Matern
 from .pair import Pair
 from .search import ALIKE, affine_likeness, decoys, fit_affine, moments_under
@@ -21,7 +21,7 @@ ROUND_TRIP = 0.05
 """In units: twice the largest among pairs of different people's hippocampi."""
 MOST_STRETCH = 3.0
 """Of the affine part along any direction. Only a fit that has lost its way shrinks or enlarges so much."""
-ROUGH = 0.03
+ROUGH = 0.09
 """The tolerance of the backward fit, which is needed only to a fraction of a coarse cell."""
 
 
@@ -62,7 +62,7 @@ def check(pair: Pair, stage: Stage) -> Checks:
     if affine.motion == "none":  # One coarse level alone could not reach as far as the forward fit has.
         undone = replace(affine, start=torch.linalg.inv(matrix), motion="affine")
     backward = begin(swapped, undone, modes, stage.likelihood, Matern.bending(modes))
-    backward = descend(swapped, backward, [first], Run(tolerance=ROUGH))
+    backward = enter(swapped, backward, first).solved(Run(tolerance=ROUGH), 1, STEPS_A_ROUND)[0]
     moments = coarse.moments(points := stage.points(coarse))
     edges = swapped.view(first).images.source.value_and_gradient(coarse.positions[None])[1][0]
     across = ((returned(points[0], backward) - coarse.positions) * edges).sum(0)

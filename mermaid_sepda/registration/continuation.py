@@ -21,8 +21,8 @@ from .stationary import Cosines, Stationary
 
 ROUNDS, REFINEMENTS = 12, 2
 """Bounds on loops that ordinary pairs leave sooner."""
-FINE_ROUNDS = 8
-"""Of solving and refitting. Coarse levels only lead to the optimum, so they are solved once."""
+COARSE_ROUNDS, FINE_ROUNDS = 2, 8
+"""Of solving and refitting. Coarse levels only lead to the optimum, so their hyperparameters need not settle."""
 STEPS_A_ROUND = 25
 """The time step is chosen anew between rounds, before a growing velocity makes it unstable."""
 SETTLED, LOOSELY_SETTLED = 0.2, 1.0
@@ -72,42 +72,32 @@ def enter(pair: Pair, stage: Stage, resolution: float) -> Stage:
 
 def descend(pair: Pair, stage: Stage, levels: list[float], run: Run) -> Stage:
     for resolution in levels:
-        stage = enter(pair, stage, resolution)
-        if resolution == math.inf:
-            return learn(stage, run)
-        stage = stage.solved(run, SLACK, STEPS_A_ROUND)[0]
-        stage = replace(stage, spectrum=_suggested(stage, stage))
+        last = resolution == math.inf
+        stage = learn(enter(pair, stage, resolution), run, FINE_ROUNDS if last else COARSE_ROUNDS)
     return stage
 
 
-def _suggested(solved: Stage, refitted: Stage) -> Spectrum:
-    """The prior that a `solved` stage suggests, under the likelihood of the `refitted` one."""
-    if not solved.deformation.count:
-        return solved.spectrum
-    likelihood, modes = refitted.likelihood, solved.deformation.modes
-    noisy = likelihood.across_contrasts or is_white(refitted.state.misfit, likelihood.noise[1])
-    gain = refitted.worth / solved.worth
-    return solved.spectrum.fitted(
-        Estimate(modes, solved.coefficients, solved.variances, solved.information, gain, noisy)
-    )
-
-
-def learn(stage: Stage, run: Run) -> Stage:
+def learn(stage: Stage, run: Run, rounds: int) -> Stage:
     """Solves and refits the likelihood and the prior in turn, until the degrees of freedom have settled."""
     change, pace = 0.0, 1.0
-    for _ in range(FINE_ROUNDS if stage.deformation.count else 2):
+    for _ in range(rounds if stage.deformation.count else 2):
         solved = stage.solved(run, SLACK, STEPS_A_ROUND)[0]
-        stage, information = solved.refitted(), solved.information
-        if not stage.deformation.count:
+        stage, information, deformation = solved.refitted(), solved.information, solved.deformation
+        if not deformation.count:
             continue
-        gain, best = stage.worth / solved.worth, _suggested(solved, stage)
+        gain, area = stage.worth / solved.worth, stage.likelihood.noise[1]
+        noisy = stage.likelihood.across_contrasts or is_white(stage.state.misfit, area)
+        coefficients = solved.coefficients
+        best = solved.spectrum.fitted(
+            Estimate(deformation.modes, coefficients, solved.variances, information, gain, noisy)
+        )
         before = information.degrees(solved.variances)
         change, earlier = information.degrees(replace(stage, spectrum=best).variances * gain) - before, change
         if change * earlier < 0:  # An overshoot, which full steps would repeat.
             pace /= 2
         stage = replace(stage, spectrum=solved.spectrum.towards(best, pace))
         share = SETTLED if best.tempered else LOOSELY_SETTLED
-        settled = pace * abs(change) <= share * run.tolerance**0.25 * before + 1
+        settled = pace * abs(change) <= share * run.tolerance**0.25 * before + 1 or rounds == COARSE_ROUNDS
         if run.steps_left <= 0 or (settled and gain < 2 and not stage.spectrum.pending):
             break
     return stage

@@ -5,7 +5,7 @@ the shortest. To first order the displacement is minus their sum.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..geometry.fields import Field
 from ..geometry.grid import Axes, Grid
 from .affine import Affine, AffineWarp
 from .barrier import Barrier, Guard
@@ -135,7 +136,7 @@ class Deformed(Warp):
         self.linear, self.points = self.affine.matrix[0, : self.dim, : self.dim], self.affine.points
 
     @abstractmethod
-    def on_nodes(self) -> tuple[Float[Tensor, "d *nodes"], list[Tensor]]:
+    def on_nodes(self) -> tuple[Float[Tensor, "d *nodes"], Sequence[Field]]:
         """The displacement, and the matrices that differentiate it."""
 
     @abstractmethod

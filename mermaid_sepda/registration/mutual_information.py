@@ -80,6 +80,6 @@ def _histograms(at: Comparison) -> tuple[Float[Tensor, "n bins bins"], list[floa
     row, column = ((both - low) / step).round_().long()
     weight = at.weight.expand_as(at.warped).flatten(1)
     counts = both.new_zeros(len(row), BINS**2).scatter_add_(1, row * BINS + column, weight).view(-1, BINS, BINS)
-    joint = separable.apply(separable.tensors(separable.blurs([BINS] * 2, [PARZEN] * 2), both), counts)
+    joint = separable.blurred(counts, [PARZEN] * 2)
     joint += STRAYS * (joint.mean(2, keepdim=True) + joint.mean() / 10 + 1e-10)  # An empty row is all strays.
     return joint, low.flatten().tolist(), step.flatten().tolist()

@@ -105,8 +105,6 @@ def _filled(image: Tensor, mask: Tensor) -> Tensor:
     both = torch.stack([image * mask, mask])
     filled = torch.zeros_like(image)
     for width in FILL_WIDTHS[::-1]:
-        total, share = separable.apply(
-            separable.tensors(separable.blurs(image.shape, [width] * image.dim()), image), both
-        )
+        total, share = separable.blurred(both, [width] * image.dim())
         filled = (total + 1e-3 * filled) / (share + 1e-3)
     return torch.where(mask > 0, image, filled)

@@ -33,7 +33,7 @@ def nearest_momentum(stage: Stage, kernel: Kernel) -> Float[Tensor, "d *grid"]:
     shooting = Shooting(Affine(grid, grid.cells(cells), identity(grid.dim, like), "none"), synthesis)
     wanted = stage.deformation.at(shooting.affine.axes)(like).landed
     edges = stage.state.warp.gathered(stage.state.slopes[0].square().sum(0, keepdim=True), cells)  # type: ignore[attr-defined]
-    edges = separable.apply(separable.tensors(separable.blurs(cells, [1.0] * grid.dim), like), edges)
+    edges = separable.blurred(edges, [1.0] * grid.dim)
     weight = edges / (edges + edges.mean() / 4 + 1e-30) + BACKGROUND
     weight /= weight.sum() * (ACCURACY * min(grid.step)) ** 2
     precision = (synthesis.symbol[0] / synthesis.symbol.abs() / SIZE**2).repeat(grid.dim)

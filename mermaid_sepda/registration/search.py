@@ -17,7 +17,7 @@ FITTED = {2: 4, 3: 6}
 """Turns that go on to be fitted. A head looks alike under 2 turns in 2D and 4 in 3D, and each may take two places."""
 CLEARLY_BETTER = 1.1
 """Times the information, for a turn by more than 45 degrees. A symmetric shape ties with its turned self."""
-ROUGH = 1.0
+ROUGH = 3.0
 """In nats: the tolerance of these fits, which the deformation goes on from."""
 LOCAL = LocalCorrelation()
 ALIKE = 0.46

@@ -117,22 +117,20 @@ class Stationary(Deformation):
         return self.cosines.at(self.box, axes, self.affine.start)
 
     @cached_property
-    def reader(self) -> list[Tensor]:
+    def reader(self) -> list[separable.Banded]:
         """Takes fields from the nodes to the points."""
-        parts = zip(self.nodes, self.affine.axes, self.grid.extent, strict=True)
-        return separable.tensors(
-            [separable.natural_spline(m, x / side * (m - 1)) for m, x, side in parts], self.affine.start
-        )
+        like, parts = self.affine.start, zip(self.nodes, self.affine.axes, self.grid.extent, strict=True)
+        return [_reader(m, (x / side).tobytes(), like.dtype, like.device) for m, x, side in parts]
 
     @cached_property
     def gaps(self) -> list[float]:
         return [side / (m - 1) for side, m in zip(self.grid.extent, self.nodes, strict=True)]
 
     @cached_property
-    def derivatives(self) -> list[Tensor]:
+    def derivatives(self) -> list[separable.Banded]:
         """On the nodes."""
-        parts = zip(self.nodes, self.grid.extent, strict=True)
-        return separable.tensors([_spline_slopes(m) * (m - 1) / side for m, side in parts], self.affine.start)
+        like = self.affine.start
+        return [_slopes(m, gap, like.dtype, like.device) for m, gap in zip(self.nodes, self.gaps, strict=True)]
 
 
 class Flowed(Deformed):
@@ -140,7 +138,7 @@ class Flowed(Deformed):
         self.form, self.flow = form, exponential(form.velocity(form.split(unknowns)[1]), form.gaps)
         super().__init__(form, unknowns, separable.apply(form.reader, self.flow.end[0]).add_(form.affine.positions))
 
-    def on_nodes(self) -> tuple[Tensor, list[Tensor]]:
+    def on_nodes(self) -> tuple[Tensor, list[separable.Banded]]:
         return self.flow.end[0], self.form.derivatives
 
     def tangent(self, changes: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -158,9 +156,16 @@ class Flowed(Deformed):
         """Shared between the two nearest cells along each axis."""
         parts = zip(self.form.grid.cells(cells), self.form.affine.axes, strict=True)
         hats = [(1 - abs(x.clip(at[0], at[-1]) - at[:, None]) / (at[1] - at[0])).clip(0) for at, x in parts]
-        return separable.apply(separable.tensors(hats, fields), fields)
+        return separable.apply(separable.banded(hats, fields), fields)
 
 
-@lru_cache(64)
-def _spline_slopes(size: int) -> separable.Matrix:
-    return separable.natural_spline(size, np.arange(float(size)), derivative=True)
+@lru_cache(32)
+def _reader(size: int, shares: bytes, dtype: torch.dtype, device: torch.device) -> separable.Banded:
+    matrix = separable.natural_spline(size, np.frombuffer(shares) * (size - 1))
+    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]
+
+
+@lru_cache(32)
+def _slopes(size: int, gap: float, dtype: torch.dtype, device: torch.device) -> separable.Banded:
+    matrix = separable.natural_spline(size, np.arange(float(size)), derivative=True) / gap
+    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]

@@ -18,22 +18,15 @@ PITCH = 1.5
 
 @dataclass(frozen=True)
 class Windows:
-    """`count` is the number of points that a window's mean is worth."""
-
-    sums: list[Tensor]
-    back: list[Tensor]
-    count: float
+    sums: list[separable.Banded]
 
     def sum(self, fields: Tensor) -> Tensor:
         """From the points to the windows."""
         return separable.apply(self.sums, fields)
 
-    def mean(self, fields: Tensor) -> Tensor:
-        return separable.apply([matrix / matrix.sum(1, keepdim=True) for matrix in self.sums], fields)
-
     def spread(self, values: Tensor) -> Tensor:
         """From the windows to the points: the adjoint of `sum`, which is a weighted mean."""
-        return separable.apply(self.back, values)
+        return separable.apply(separable.transposed(self.sums), values)
 
 
 def windows(shape: tuple[int, ...], width: float, like: Tensor) -> Windows:
@@ -48,9 +41,8 @@ def _windows(shape: tuple[int, ...], width: float, dtype: torch.dtype, device: t
         centres = np.linspace(0, n - 1, math.ceil((n - 1) / (PITCH * width)) + 1)
         bells = np.exp(-(((centres[:, None] - np.arange(n)) / width) ** 2) / 2)
         matrices.append(bells / bells.sum(0))
-    count = math.prod(m[len(m) // 2].sum() ** 2 / np.square(m[len(m) // 2]).sum() for m in matrices)
     like = torch.empty(0, dtype=dtype, device=device)
-    return Windows(separable.tensors(matrices, like), separable.tensors([m.T for m in matrices], like), float(count))
+    return Windows(separable.banded(matrices, like))
 
 
 def weighted_quantile(values: Tensor, weights: Tensor, share: float) -> Tensor:

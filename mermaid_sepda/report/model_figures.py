@@ -10,10 +10,9 @@ import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ..dynamics.exponential import Exponential
+from ..dynamics.exponential import exponential
 from ..estimation.fit import FittedModel
 from ..geometry.foreground import foreground
-from ..geometry.grid import per_axis
 from ..geometry.pyramid import Level
 from ..plugin.image_io import Geometry
 from .figures import plot_maps
@@ -77,9 +76,9 @@ def plot_modes(fit: FittedModel, geometry: Geometry | None = None, through: Thro
     grid, template = fit.grid, torch.as_tensor(fit.template)
     level, source = Level.tiling(grid, SHOWN_CELLS[grid.dim]), Level.tiling(grid).sampled(template[None])
     weights, identity, images = torch.as_tensor(fit.mode_weights)[: SHOWN_MODES[grid.dim]], grid.identity(template), {}
-    modes, gaps = fit.noise.synthesis(grid, level.axes, template)(weights), per_axis(level.step, template)
+    modes = fit.noise.synthesis(grid, level.axes, template)(weights)
     for sign, side in ((-2, "\u22122"), (2, "+2")):
-        for i, shift in enumerate(Exponential(-sign * modes, gaps).end):
+        for i, shift in enumerate(exponential(-sign * modes, level.step).end):
             title = f"Mode {i + 1} ({float(fit.mode_shares[i]):.0%}), {side} SD"
             images[i, title] = plain(source((identity + level.at_voxels(shift))[None])[0])
     ordered = images.items() if grid.dim == 2 else sorted(images.items(), key=lambda item: item[0][0])

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 ARMIJO = 1e-4
@@ -57,32 +59,39 @@ def minimise(
 
     `redirect` gives all steps but the first, from each trial and where it was accepted, so failed steps turn too.
     """
-    at, step, values = start, direction(start), [float(start.value.mean())]
-    length, failures = torch.ones_like(start.value), torch.zeros_like(start.value)
+    at, step, value = start, direction(start), _on_host(start.value)
+    values, length, failures = [value.mean()], np.ones_like(value), np.zeros_like(value)
     while True:
-        slope, stuck = dot(step, at.gradient).to(length), failures >= BACKTRACKS
-        fall = float(slope.masked_fill(stuck, 0).mean()) / -2
+        slope, stuck = _on_host(dot(step, at.gradient)), failures >= BACKTRACKS
+        fall = np.where(stuck, 0, slope).mean() / -2
         stalled = len(values) > patience and values[-1 - patience] - values[-1] <= patience * tolerance
         done = fall <= tolerance / 100 or (fall <= tolerance and stalled)
         if done or len(values) > iterations:
             # Near a minimum, rounding can hide a few tolerances from the line search.
-            converged = done and float(slope.mean()) / -2 <= 10 * tolerance
-            return Outcome(at, converged, step * (length * (slope / -2 < 4 * tolerance) * ~stuck).to(step)[:, None])
-        trial = objective(torch.addcmul(at.point, length.to(step)[:, None], step))
-        rise = trial.value - at.value
-        better = (rise <= ARMIJO * length * slope) & trial.gradient.sum(1).isfinite()
-        vertex = (-slope * length / (2 * (rise - slope * length))).nan_to_num(0.0)
-        afresh = better | (failures == 0) if redirect else better
-        length = torch.where(afresh, 1.0, length * vertex.clamp(0.1, 0.5))
-        failures = (failures + 1) * ~better
+            converged = bool(done and slope.mean() / -2 <= 10 * tolerance)
+            return Outcome(
+                at, converged, step * step.new_tensor(length * (slope / -2 < 4 * tolerance) * ~stuck)[:, None]
+            )
+        trial = objective(torch.addcmul(at.point, step.new_tensor(length[:, None]), step))
+        rise = _on_host(trial.value) - value
+        better = (rise <= ARMIJO * length * slope) & np.isfinite(_on_host(trial.gradient.sum(1)))
+        with np.errstate(all="ignore"):
+            vertex = np.fmin(np.fmax(-slope * length / (2 * (rise - slope * length)), 0.1), 0.5)
+        length = np.where(better | (failures == 0) if redirect else better, 1.0, length * vertex)
+        failures, accepted = (failures + 1) * ~better, torch.from_numpy(better).to(step.device)
         if redirect:
-            step = redirect(trial, better)
+            step = redirect(trial, accepted)
         if better.any():
-            at = trial if better.all() else _merged(better, trial, at)
-            step = step if redirect else direction(at)
-            values.append(float(at.value.mean()))
+            at = trial if better.all() else _merged(accepted, trial, at)
+            step, value = step if redirect else direction(at), _on_host(at.value)
+            values.append(value.mean())
             if report:
                 report(at)
+
+
+def _on_host(numbers: Float[Tensor, " n"]) -> NDArray[np.float64]:
+    """The line search's few numbers steer the loop, so they are kept in NumPy."""
+    return numbers.detach().cpu().numpy().astype(float)
 
 
 def _merged(chosen: Tensor, new: Evaluation, old: Evaluation) -> Evaluation:

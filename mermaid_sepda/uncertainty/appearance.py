@@ -28,13 +28,12 @@ def weighed(
     counts = votes.new_zeros(len(votes) * BINS).index_add_(
         0, (index * BINS + seen).flatten(), torch.ones_like(example).flatten()
     )
-    laws = counts.view(-1, BINS) @ separable.tensors(separable.blurs([BINS], [PARZEN]), votes)[0]
+    laws = separable.blurred(counts.view(-1, BINS), [PARZEN])
     laws = (laws / laws.sum(1, keepdim=True).clamp_min(1e-6) + STRAYS / BINS) ** POWER
     before, total = votes.sum(0), torch.full_like(share, 1e-30)
     for vote, law in zip(votes, laws, strict=True):
         total.addcmul_(vote, law[asked])
     total /= before.clamp_min(1e-30)
-    blurs = separable.tensors(separable.blurs(target.shape, [BLUR] * target.dim()), votes)
     for vote, law in zip(votes, laws, strict=True):
-        vote.lerp_(separable.apply(blurs, vote * law[asked] / total), share)
+        vote.lerp_(separable.blurred(vote * law[asked] / total, [BLUR] * target.dim()), share)
     return votes.mul_(before / votes.sum(0).clamp_min(1e-30))

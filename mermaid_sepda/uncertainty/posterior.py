@@ -36,6 +36,8 @@ MAX_LABELS = 1024
 MAX_NUMBERS = 2**32  # in one returned array
 MOST_UNKNOWNS = {True: 2400, False: 900}
 """By whether the residual is noise. If not, the model's own error outweighs the modes that are left out."""
+CHUNK = 2**16
+"""Voxels at a time, which keeps the work in the processor's cache."""
 FEWEST_MODES = 150
 """So many take no time worth saving."""
 
@@ -236,13 +238,13 @@ def _low_rank(
 
 def _positive(resolved: Tensor) -> Tensor:
     """As `[..., d, d]`, mended where interpolating a steep covariance from the cells overshot below zero."""
-    minors = [
-        determinant([row[:size].unbind() for row in resolved[:size] / resolved[0, 0].abs()])
-        for size in range(1, len(resolved) + 1)
-    ]
-    broken, total = ~(torch.stack(minors) > 0).all(0), resolved.movedim((0, 1), (-2, -1)).contiguous()
-    values, vectors = torch.linalg.eigh(total[broken])
-    total[broken] = (vectors * values.abs()[:, None]) @ vectors.mT
+    total = resolved.new_empty(*resolved.shape[2:], *resolved.shape[:2])
+    for part, mended in zip(resolved.flatten(2).split(CHUNK, 2), total.flatten(0, -3).split(CHUNK), strict=True):
+        rows = part / part[0, 0].abs()
+        minors = [determinant([row[:size].unbind() for row in rows[:size]]) for size in range(1, len(rows) + 1)]
+        (broken,) = (~(torch.stack(minors).amin(0) > 0)).nonzero().T
+        values, vectors = torch.linalg.eigh(mended.copy_(part.movedim(2, 0))[broken])
+        mended[broken] = (vectors * values.abs()[:, None]) @ vectors.mT
     return total
 
 

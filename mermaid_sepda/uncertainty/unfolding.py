@@ -18,7 +18,7 @@ class Unfolding:
 
     def __init__(self, centre: Float[Tensor, "d *grid"], grid: Grid) -> None:
         self.centre, self.grid, self.floor = centre, grid, FLOOR * jacobian_determinant(centre, grid)
-        self.blurs = separable.tensors(separable.blurs(grid.shape, [max(1, WIDTH / h) for h in grid.step]), centre)
+        self.widths = [max(1, WIDTH / h) for h in grid.step]
 
     def __call__(self, changes: Float[Tensor, "n d *grid"]) -> Float[Tensor, "n d *grid"]:
         """`centre + change` for each change, smoothed around any fold, and shrunk as a last resort."""
@@ -31,8 +31,10 @@ class Unfolding:
     def _repaired(self, change: Tensor, margin: Tensor) -> Tensor:
         for attempt in range(10 * LOCAL_TRIES):
             if attempt < LOCAL_TRIES:
-                near = separable.apply(self.blurs, (margin < 3).to(change))
-                change = torch.lerp(change, separable.apply(self.blurs, change), (2 * near / near.max()).clamp_max(1))
+                near = separable.blurred((margin < 3).to(change), self.widths)
+                change = torch.lerp(
+                    change, separable.blurred(change, self.widths), (2 * near / near.max()).clamp_max(1)
+                )
             else:
                 change = 0.9 * change
             margin = self._margin(drawn := self.centre + change)
