@@ -23,6 +23,7 @@ from torch.nn.functional import interpolate
 
 from ..geometry import separable
 from ..geometry.basis import Basis
+from ..parallel import in_order
 from .reference import Hessian
 from .space import knot_level
 
@@ -88,17 +89,20 @@ class Sample:
 
     def _remainder(self, rest: Fields) -> Fields:
         """Each window's own principal components. Those past its share are folded into the others with random signs."""
-        parts: list[Tensor] = []
-        for place, window in self._windows:
+
+        def of_window(seed: int, place: tuple[slice, ...], window: Tensor) -> Fields:
             local = principal(rest[place] * window, self.metric[place])[1]
             count = min(len(local), int(REMAINDER_FIELDS * self.fineness**2) // len(self._windows))
-            turns, signs = torch.arange(len(local)), np.random.default_rng(len(parts)).choice([-1.0, 1.0], len(local))
+            turns, signs = torch.arange(len(local)), np.random.default_rng(seed).choice([-1.0, 1.0], len(local))
             # The leading half stay as they are.
             slots = torch.where(turns < count, turns, count - 1 - turns % max(1, count // 2))
             folding = (slots == turns[:count, None]) * torch.from_numpy(signs)
-            parts.append(rest.new_zeros(count, *rest.shape[1:]))
-            parts[-1][place] = torch.tensordot(folding.to(local), local, 1)
-        return torch.cat(parts)
+            fields = rest.new_zeros(count, *rest.shape[1:])
+            fields[place] = torch.tensordot(folding.to(local), local, 1)
+            return fields
+
+        tasks = [(seed, *window) for seed, window in enumerate(self._windows)]
+        return torch.cat(list(in_order(of_window, tasks, len(tasks), rest)))
 
     @cached_property
     def _windows(self) -> list[tuple[tuple[slice, ...], Tensor]]:

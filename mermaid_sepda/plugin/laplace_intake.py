@@ -135,7 +135,7 @@ def _refitted(optimizer: Any, index: int, source: Tensor, target: Tensor, grid: 
 
     images, positions = Images.at(Level.tiling(grid), source[None], target[None]), grid.identity(source)
     maps = positions if start is None else moved(start, positions, grid.dim), theirs, torch.as_tensor(fitted.map)
-    before, now, best = (float(unexplained(images.compare(x[None]))) for x in maps)
+    before, now, best = (float(unexplained(images.source(x[None]), images.target, images.weight)) for x in maps)
     if now - best > max((1 - LEAST_PROGRESS) * (before - best), 0.1 * best, 1e-6):
         raise ConvergenceError(
             f"mermaid's registration has not converged, so it has no posterior: it leaves {now / best:.1f} times the "

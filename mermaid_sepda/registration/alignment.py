@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..geometry.grid import mesh
+from ..parallel import in_order
 from ..solvers.cholesky import BlockCholesky
 from ..solvers.descent import minimise
 from ..solvers.lbfgs import Lbfgs
@@ -40,7 +41,12 @@ def search(images: Images) -> Float[Tensor, "n d+1 d+1"]:
     guesses = torch.stack([turn.repeat(count, 1, 1) for _ in anchors for turn in turns])
     for guess, ((to, origin), turn) in zip(guesses, product(anchors, turns), strict=True):
         guess[:, :dim, dim] = to - origin @ turn[0, :dim, :dim].T
-    left = torch.stack([unexplained(images.compare(moved(guess, points, dim))) for guess in guesses])
+
+    def left_by(guess: Tensor) -> Tensor:
+        warped = images.source(moved(guess, points, dim))
+        return unexplained(warped, images.target, images.weight)
+
+    left = torch.stack(list(in_order(left_by, zip(guesses), len(guesses), points)))
     left[0] *= CLEARLY_BETTER
     return guesses.take_along_dim(left.argmin(0).view(1, -1, 1, 1), 0)[0]
 

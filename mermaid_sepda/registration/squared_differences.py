@@ -75,9 +75,9 @@ def regress(at: Comparison, whitening: Whitening | None = None) -> tuple[Tensor,
     return warped.mul_(gain).sub_(target), gain, root
 
 
-def unexplained(at: Comparison) -> Float[Tensor, " n"]:
+def unexplained(warped: Tensor, target: Tensor, weight: Tensor) -> Float[Tensor, " n"]:
     """The share of each target's variance that no gain and offset of its warped source account for."""
-    both, weight = torch.stack([at.warped, at.target], 1).flatten(2), at.weight.flatten(1)[:, None]
+    both, weight = torch.stack([warped, target], 1).flatten(2), weight.flatten(1)[:, None]
     both -= both @ weight.mT / weight.sum(2, keepdim=True)
     xx, xy, _, yy = ((both * weight) @ both.mT).flatten(1).double().T
     return (1 - xy**2 / (xx * yy).clamp_min(1e-24)).clamp_min(0)

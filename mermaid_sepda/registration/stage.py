@@ -55,7 +55,8 @@ class Run:
         return self.iterations - len(self.history)
 
     def record(self, state: State) -> None:
-        self.history.append(float(unexplained(state.comparison)))
+        at = state.comparison
+        self.history.append(float(unexplained(at.warped, at.target, at.weight)))
         if self.progress:
             self.progress(1 - math.exp(-len(self.history) / USUAL_ITERATIONS))
 
