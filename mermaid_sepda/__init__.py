@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .noise.lattices import hexagonal_lattice as hexagonal_lattice
     from .noise.lattices import square_lattice as square_lattice
     from .plugin.examples import example_settings as example_settings
-    from .plugin.laplace_intake import posterior as posterior
+    from .plugin.laplace_adapter import posterior as posterior
     from .registration.likelihood import Likelihood as Likelihood
     from .registration.likelihood import Misfit as Misfit
     from .registration.register import Registration as Registration
@@ -79,7 +79,7 @@ _HOMES = {
     "hexagonal_lattice": "noise.lattices",
     "square_lattice": "noise.lattices",
     "example_settings": "plugin.examples",
-    "posterior": "plugin.laplace_intake",
+    "posterior": "plugin.laplace_adapter",
     "fitted_noise": "api.results",
     "noise_fit": "api.results",
     "load_noise": "report.record",

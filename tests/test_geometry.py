@@ -11,6 +11,7 @@ from mermaid_sepda.geometry import separable
 from mermaid_sepda.geometry.arrays import as_tensor
 from mermaid_sepda.geometry.band import Band
 from mermaid_sepda.geometry.grid import Grid, mesh
+from mermaid_sepda.geometry.inversion import preimages
 from mermaid_sepda.geometry.jacobian import jacobian_determinant
 from mermaid_sepda.geometry.kernel import GaussianKernel
 from mermaid_sepda.geometry.spline import Spline
@@ -99,3 +100,32 @@ def test_arrays_of_any_byte_order_and_stride_are_read(dtype):
 def test_bad_grids_are_refused(shape, spacing, message):
     with pytest.raises(InputError, match=message):
         Grid(shape, spacing)
+
+
+@pytest.mark.parametrize("shape", [(300, 190), (140, 20, 150)])
+def test_a_blur_in_blocks_equals_the_dense_one_and_so_does_its_adjoint(shape):
+    field = torch.from_numpy(np.random.default_rng(0).normal(size=(2, *shape)))
+    matrices = [separable.gaussian_blur(n, np.linspace(-9, n + 20, n - 7), 2.0) for n in shape]
+    blocks, dense = separable.banded(matrices, field), separable.tensors(matrices, field)
+    assert sum(x.numel() for _, x in blocks[0].blocks) < 0.7 * dense[0].numel()
+    torch.testing.assert_close(there := separable.apply(blocks, field), separable.apply(dense, field))
+    torch.testing.assert_close(*(separable.apply(separable.transposed(x), there) for x in (blocks, dense)))
+
+
+def test_the_determinant_of_a_large_map_has_no_seams():
+    grid = Grid((113, 70, 60))
+    maps = grid.identity(torch.empty(0).double())
+    maps += 0.03 * (9 * maps.roll(1, 0) + 5 * maps).sin()
+    slopes = np.stack(np.gradient(maps.numpy(), *grid.step, axis=(1, 2, 3)), -1)
+    np.testing.assert_allclose(jacobian_determinant(maps, grid), np.linalg.det(np.moveaxis(slopes, 0, -2)), atol=1e-10)
+
+
+@pytest.mark.parametrize("count", [50, 9000])
+def test_few_or_many_preimages_are_found_under_a_strong_squeeze(count):
+    nodes = torch.from_numpy(np.indices((60, 50))).float()
+    displacement = 3 * (nodes / 4 + nodes.flip(0) / 30).sin()
+    points = torch.from_numpy(np.random.default_rng(0).uniform(5, 45, (2, count))).float()
+    there = points + Spline(displacement, 2)(points.expand(2, -1, -1))
+    back = preimages(displacement, there)
+    assert (back + Spline(displacement, 2)(back.expand(2, -1, -1)) - there).abs().max() < 2e-3
+    assert (back - points).abs().max() < 0.02

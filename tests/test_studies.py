@@ -38,6 +38,20 @@ def test_an_effect_is_found_at_its_place_and_size(fit):
     assert list(fit.effects) == ["age", "site", "site[north]", "site[west]"]
 
 
+def test_a_group_whose_scans_stop_short_does_not_differ_where_it_has_no_data(tmp_path):
+    short = np.arange(40) < 26
+    cohort = people(SHAPE, 40, 3)
+    cohort[short, :22] = np.nan
+    sepda.estimate(None, cohort, covariates={"short": short * 1.0}).save(tmp_path / "fit")
+    fit, place = sepda.load_fit(tmp_path / "fit"), at(SHAPE, (0.3, 0.5))
+    effect = fit.effects["short"]
+    assert effect.p_map[:18].min() > 0.9 and effect.interval[place].tolist() == [-np.inf, np.inf]
+    assert np.isfinite(effect.interval[at(SHAPE, (0.7, 0.5))]).all()
+    cut, whole = (fit.regions(bump(SHAPE, x, 5)[1] > 0.8).iloc[0] for x in ((0.25, 0.5), (0.7, 0.5)))
+    assert cut["short_p"] > 0.9 and cut["short_percent_high"] == np.inf
+    assert -20 < whole["short_percent_low"] < 0 < whole["short_percent_high"] < 20
+
+
 def test_the_priors_shrinkage_is_put_back(monkeypatch):
     group = np.repeat([0, 1], 15)  # the same people twice, so that only the effect differs
     cohort = np.concatenate([people(SHAPE, 15, 1, lambda i, x=x: x * swelling(SHAPE, PLACE, 5)) for x in (0, 0.2)])

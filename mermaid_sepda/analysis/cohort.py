@@ -18,6 +18,9 @@ from ..estimation.space import knot_level
 from ..geometry.foreground import foreground
 from .subjects import atlas_of
 
+MOSTLY = 0.9
+"""The share of subjects, or of a label, that must have data. Elsewhere the prior fills in, and a group whose scans stop
+short would seem to differ."""
 SPREAD_EVIDENCE = 3.0
 """Standard errors by which a covariate must change the variability for draws and scores to follow it."""
 
@@ -73,7 +76,26 @@ class CohortEffects:
 
     @cached_property
     def inside(self) -> Bool[Tensor, "*knots"]:
-        shares = knot_level(self.atlas.basis).reduce(self.anatomy.to(self.atlas.reference))
+        return self._at_knots(self.anatomy)
+
+    @cached_property
+    def covered(self) -> Bool[Tensor, "*grid"]:
+        """Where `MOSTLY` all subjects have data."""
+        counts = torch.as_tensor(self.fit.subject_counts)
+        return counts >= MOSTLY * counts.max()
+
+    @cached_property
+    def tested(self) -> Bool[Tensor, "*grid"]:
+        """Where effects are."""
+        return both if (both := self.anatomy & self.covered).any() else self.covered
+
+    @cached_property
+    def compared(self) -> Bool[Tensor, "*knots"]:
+        """The same at the knots."""
+        return self._at_knots(self.tested)
+
+    def _at_knots(self, region: Tensor) -> Bool[Tensor, "*knots"]:
+        shares = knot_level(self.atlas.basis).reduce(region.to(self.atlas.reference))
         return shares > shares.max() / 2
 
     def log_sizes(self, regression: Regression, velocities: Tensor) -> Float[Tensor, " n"]:

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 import torch
 from jaxtyping import Float
-from scipy import stats
 from torch import Tensor
 
+from ..estimation.distributions import normal_deviate, t_limit, two_sided_p
 from ..estimation.regression import Regression
 from ..estimation.space import knot_level
 from ..geometry.arrays import Array, same_kind
@@ -51,7 +51,7 @@ class Responses:
         # The second moment about zero stays as it is when subjects are permuted or their signs changed.
         rows = self.velocities * self.regression.weights.sqrt()[:, None]
         local = tests.dilations(tests.precision(rows).precision(self.velocities))
-        return torch.cat([plain[:, None], local], 1)[..., self.cohort.inside]
+        return torch.cat([plain[:, None], local], 1)[..., self.cohort.compared]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,28 +73,33 @@ class Effect:
 
     @cached_property
     def standard_error(self) -> Array:
-        return same_kind(torch.as_tensor(self._map(self._error)).abs(), self.log_jacobian)
+        """Infinite where too few subjects have data."""
+        cohort, error = self.responses.cohort, torch.as_tensor(self._map(self._error)).abs()
+        short = cohort.atlas.on_template(1 - cohort.covered[None].to(cohort.atlas.reference))[0] > 0.5
+        return same_kind(error.masked_fill(short.to(error.device), torch.inf), self.log_jacobian)
 
     @cached_property
     def interval(self) -> Array:
         """95% limits of `log_jacobian`, `[*grid, 2]`."""
-        half = float(stats.t.ppf(0.975, self.responses.regression.degrees)) * torch.as_tensor(self.standard_error)
+        half = t_limit(self.responses.regression.degrees) * torch.as_tensor(self.standard_error)
         middle = torch.as_tensor(self.log_jacobian)
         return same_kind(torch.stack([middle - half, middle + half], -1), self.log_jacobian)
 
     @cached_property
     def z_map(self) -> Array:
-        """`log_jacobian` over its standard error, as a normal deviate; 0 outside the anatomy."""
+        """`log_jacobian` over its standard error, as a normal deviate; 0 where no test is made."""
         t = (self._slope / self._error.clamp_min(1e-20)).double().cpu().numpy()
-        z = np.sign(t) * stats.norm.isf(stats.t.sf(abs(t), self.responses.regression.degrees).clip(1e-300))
-        return self._map(torch.from_numpy(z).to(self._slope), within=True)
+        z = normal_deviate(t, self.responses.regression.degrees)
+        return self._map(torch.from_numpy(z).to(self._slope), self.responses.cohort.tested)
 
     @cached_property
     def p_map(self) -> Array:
         """Corrected for all places."""
         cohort, (statistics, null) = self.responses.cohort, self._test
-        at_knots = torch.zeros_like(cohort.inside, dtype=null.dtype).masked_scatter_(cohort.inside, statistics.amax(0))
-        voxels = knot_level(cohort.atlas.basis).at_voxels(at_knots[None]) * cohort.anatomy
+        at_knots = torch.zeros_like(cohort.compared, dtype=null.dtype).masked_scatter_(
+            cohort.compared, statistics.amax(0)
+        )
+        voxels = knot_level(cohort.atlas.basis).at_voxels(at_knots[None]) * cohort.tested
         voxels *= statistics.max() / voxels.max().clamp_min(1e-20)  # the peak lies between voxels
         return same_kind(
             corrected(cohort.atlas.on_template(voxels)[0].clamp_max(statistics.max()), null), cohort.fit.template
@@ -112,9 +117,9 @@ class Effect:
         sizes = self.responses.cohort.log_sizes(regression, self.responses.velocities)
         slope = float(regression.coefficients(sizes)[self._column])
         error = float((regression.covariance[self._column, self._column] * regression.variance(sizes)).sqrt()) + 1e-30
-        half = stats.t.ppf(0.975, regression.degrees) * error
+        half = t_limit(regression.degrees) * error
         low, factor, high = np.exp([slope - half, slope, slope + half]).tolist()
-        return factor, low, high, float(2 * stats.t.sf(abs(slope) / error, regression.degrees))
+        return factor, low, high, float(two_sided_p(slope / error, regression.degrees))
 
     @property
     def _column(self) -> int:
@@ -129,12 +134,10 @@ class Effect:
         regression, j = self.responses.regression, self._column
         return (regression.covariance[j, j] * regression.variance(self.responses.logs)).sqrt()
 
-    def _map(self, values: Tensor, within: bool = False) -> Array:
+    def _map(self, values: Tensor, within: Tensor | float = 1.0) -> Array:
         cohort = self.responses.cohort
         voxels = cohort.atlas.lattice.at_voxels(values[None])
-        return same_kind(
-            cohort.atlas.on_template(voxels * cohort.anatomy if within else voxels)[0], cohort.fit.template
-        )
+        return same_kind(cohort.atlas.on_template(voxels * within)[0], cohort.fit.template)
 
     @cached_property
     @torch_has_the_cores()

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from scipy import stats
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..errors import InputError
 from ..estimation.atlas import Registered
+from ..estimation.distributions import normal_deviate, t_limit, two_sided_p, variance_factors
 from ..estimation.regression import Regression
+from ..estimation.space import knot_level
 from ..geometry.reading import as_labels, nearest
-from .cohort import CohortEffects
+from .cohort import MOSTLY, CohortEffects
 
 MOST_LABELS = 1024
 SUBJECTS_AT_ONCE = 16
@@ -70,39 +71,46 @@ def volume_table(cohort: CohortEffects, labels: Any) -> Any:
 def region_table(cohort: CohortEffects, labels: Any) -> Any:
     import pandas
 
-    (values, weights), regression, fit = label_weights(cohort, labels), cohort.regression, cohort.fit
-    found = volumes(cohort, weights, cohort.registered).double()
-    sd, degrees = regression.variance(found).sqrt(), regression.degrees
-    half = stats.t.ppf(0.975, degrees) * sd / len(found) ** 0.5
-    columns = {
-        "volume": found.mean(0),
-        "volume_low": found.mean(0) - half,
-        "volume_high": found.mean(0) + half,
-        "sd": sd,
-    }
-    columns |= {
-        f"sd_{end}": sd * (degrees / stats.chi2.ppf(q, degrees)) ** 0.5 for end, q in (("low", 0.975), ("high", 0.025))
-    }
-    names = [] if fit.covariates is None else fit.covariates.names
-    columns |= _effects(regression, found.log() + _rates(cohort, weights, cohort.shrinkage), [None, *names])
-    if fit.change is not None:
-        rates = _rates(cohort, weights, fit.change.slopes)
-        columns |= _effects(fit.change.regression(fit.covariates), rates, ["time", *[f"time:{x}" for x in names]])
-    return pandas.DataFrame({name: x.cpu().numpy() for name, x in columns.items()}, pandas.Index(values, name="label"))
+    (values, weights), fit, rows = label_weights(cohort, labels), cohort.fit, []
+    names, found = [] if fit.covariates is None else fit.covariates.names, volumes(cohort, weights, cohort.registered)
+    logs = found.double().log() + _rates(cohort, weights, cohort.shrinkage)
+    rates = None if fit.change is None else _rates(cohort, weights, fit.change.slopes)
+    for i, counted in enumerate(_counted(cohort, weights)):
+        regression, own = cohort.regression.among(counted), found[:, i].double()
+        mean, sd = float(own[counted].mean()), float(regression.variance(own).sqrt())
+        half = t_limit(regression.degrees) * sd / int(counted.sum()) ** 0.5
+        low, high = sd * variance_factors(regression.degrees) ** 0.5
+        row = {"volume": mean, "volume_low": mean - half, "volume_high": mean + half}
+        row |= {"sd": sd, "sd_low": low, "sd_high": high} | _effects(regression, logs[:, i], [None, *names])
+        if fit.change is not None and rates is not None:
+            over_time = fit.change.regression(fit.covariates).among(counted)
+            row |= _effects(over_time, rates[:, i], ["time", *[f"time:{x}" for x in names]])
+        rows.append(row)
+    return pandas.DataFrame(rows, pandas.Index(values, name="label"))
 
 
 def regional_z(cohort: CohortEffects, labels: Any, subjects: Registered, design: Tensor) -> Any:
     import pandas
 
-    (values, weights), regression = label_weights(cohort, labels), cohort.regression
-    normal, found = (volumes(cohort, weights, x).log() for x in (cohort.registered, subjects))
-    expected = design @ regression.coefficients(normal)
-    errors = (regression.variance(normal) * (1 + regression.leverage(design))[:, None]).sqrt().clamp_min(1e-9)
-    t = ((found - expected) / errors).double().cpu().numpy().ravel()
-    tails = stats.t.sf(abs(t), regression.degrees).clip(1e-300)
-    columns = {"volume": found.exp().cpu().numpy().ravel(), "expected": expected.exp().cpu().numpy().ravel()}
+    (values, weights), design, each = label_weights(cohort, labels), design.double(), []
+    normal, found = (volumes(cohort, weights, x).double().log() for x in (cohort.registered, subjects))
+    for i, counted in enumerate(_counted(cohort, weights)):
+        regression = cohort.regression.among(counted)
+        expected = design @ regression.coefficients(normal[:, i])
+        errors = (regression.variance(normal[:, i]) * (1 + regression.leverage(design))).sqrt().clamp_min(1e-9)
+        t, sizes = ((found[:, i] - expected) / errors).cpu().numpy(), torch.stack([found[:, i], expected]).exp()
+        each.append([*sizes.cpu().numpy(), normal_deviate(t, regression.degrees), two_sided_p(t, regression.degrees)])
     index = pandas.MultiIndex.from_product([range(len(subjects)), values], names=["scan", "label"])
-    return pandas.DataFrame(columns | {"z": np.sign(t) * stats.norm.isf(tails), "p": 2 * tails}, index)
+    return pandas.DataFrame(np.transpose(each, (2, 0, 1)).reshape(-1, 4), index, ["volume", "expected", "z", "p"])
+
+
+def _counted(cohort: CohortEffects, weights: Tensor) -> Bool[Tensor, "labels n"]:
+    """Whether each subject has data on `MOSTLY` all of each label, as far as any has."""
+    if cohort.fit.present is None:
+        return weights.new_ones(len(weights), len(cohort.registered), dtype=torch.bool)
+    at_knots = knot_level(cohort.atlas.basis).from_level(cohort.atlas.lattice, weights).flatten(1).relu()
+    seen = at_knots @ cohort.fit.present.flatten(1).T.to(at_knots)
+    return seen >= MOSTLY * seen.amax(1, keepdim=True)
 
 
 def _rates(cohort: CohortEffects, weights: Tensor, velocities: Tensor) -> Float[Tensor, "n labels"]:
@@ -113,18 +121,15 @@ def _rates(cohort: CohortEffects, weights: Tensor, velocities: Tensor) -> Float[
     ).double()
 
 
-def _effects(regression: Regression, responses: Tensor, names: list[str | None]) -> dict[str, Tensor]:
+def _effects(regression: Regression, response: Float[Tensor, " n"], names: list[str | None]) -> dict[str, float]:
     """Each named coefficient as a change in per cent, with its 95% limits and its p-value."""
-    slopes, variance, columns = regression.coefficients(responses), regression.variance(responses), {}
-    for name, slope, factor in zip(names, slopes, regression.covariance.diagonal(), strict=True):
+    errors, columns = (regression.covariance.diagonal() * regression.variance(response)).sqrt().clamp_min(1e-30), {}
+    for name, slope, error in zip(names, regression.coefficients(response), errors, strict=True):
         if name is not None:
-            error = (factor * variance).sqrt().clamp_min(1e-30)
-            half = stats.t.ppf(0.975, regression.degrees) * error
+            half = t_limit(regression.degrees) * error
             for end, value in (("", slope), ("_low", slope - half), ("_high", slope + half)):
-                columns[f"{name}_percent{end}"] = 100 * value.expm1()
-            columns[f"{name}_p"] = torch.from_numpy(
-                2 * stats.t.sf((slope / error).abs().cpu().numpy(), regression.degrees)
-            )
+                columns[f"{name}_percent{end}"] = 100 * float(value.expm1())
+            columns[f"{name}_p"] = float(two_sided_p(float(slope / error), regression.degrees))
     return columns
 
 

@@ -87,6 +87,8 @@ class FittedModel:
     atlas: Atlas | None = field(default=None, repr=False)
     registered: Registered | None = field(default=None, repr=False)
     """Of all images. A stray has the identity."""
+    present: Tensor | None = field(default=None, repr=False)
+    """`[count, *knots]`: whether each subject who counts has data there. None stands for everywhere."""
     appearance: Appearance | None = field(default=None, repr=False)
     covariates: Covariates | None = field(default=None, repr=False)
     change: Change | None = field(default=None, repr=False)

@@ -14,12 +14,11 @@ from typing import Self
 
 import torch
 from jaxtyping import Bool, Float
-from scipy import stats
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .components import Components
-from .intervals import LEVEL
+from .distributions import t_limit, variance_factors
 
 PARTS = ("rate", "brownian", "visit")
 EVIDENCE = 2.0
@@ -138,9 +137,9 @@ def variance_limits(
     The error is the larger of the Gaussian one and that from the scatter between people. No part can exceed what
     would give the steps their whole variance.
     """
-    dim, sizes, t = fields.shape[1], timing.sizes.to(fields), float(stats.t.ppf((1 + LEVEL) / 2, degrees))
+    dim, sizes, t = fields.shape[1], timing.sizes.to(fields), t_limit(degrees)
     whole = (sums.to(fields) / sizes).amax(1)[:, None] * fields.square().mean((0, 1))
-    most = torch.stack([whole, whole * degrees / stats.chi2.ppf((1 - LEVEL) / 2, degrees)])
+    most = torch.stack([whole, whole * float(variance_factors(degrees)[1])])
     if (forms := timing.quadratics(shares)) is None:
         return tuple(torch.stack([0 * x, x], -1) for x in most)  # type: ignore[return-value]
     steps = timing.padded(fields.flatten(1)).unflatten(2, fields.shape[1:])

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
-from scipy.special import chdtri
 from torch import Tensor
 
 from ..dynamics.moments import MapLaw
+from .distributions import LEVEL, variance_factors
 
-LEVEL, ONE_SD = 0.95, 0.6827
-"""The probability within the limits, and within one standard deviation of a Gaussian."""
+ONE_SD = 0.6827
+"""The probability within one standard deviation of a Gaussian."""
 HIDDEN_SHARE = 0.1
 """Where unconstrained profiles reach this share of their squared peak, the displacement has no upper limit."""
 
@@ -40,7 +40,7 @@ class Variances:
 
 def root_interval(variance: Tensor, error: Tensor, draws: int, level: float = LEVEL) -> Tensor:
     """Limits `[..., 2]` for the root of a variance that, with what obscures it, is chi-squared on `draws` degrees."""
-    factors = variance.new_tensor(draws / chdtri(draws, [(1 - level) / 2, (1 + level) / 2]) - 1)
+    factors = variance.new_tensor(variance_factors(draws, level) - 1)
     return (variance[..., None] + (error * (draws / 2) ** 0.5)[..., None] * factors).clamp_min(0).sqrt()
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from jaxtyping import Bool, Float
 from scipy import ndimage
-from scipy.special import chdtri
 from torch import Tensor
 
 from ..dynamics.flow import Model
@@ -28,17 +27,18 @@ from .covariance import (
 )
 from .dataset import LEAST_IMAGES, Dataset
 from .diagnostics import MOST_JUDGED, explained_variance
+from .distributions import variance_factors
 from .drift import Drifter
 from .findings import Findings
 from .groupwise import Groupwise, descend, evenly
 from .hyperprior import Hyperprior
-from .intervals import LEVEL, Variances
+from .intervals import Variances
 from .observations import held_out
 from .origin import first_reference, structure_of, template_and_drift
 from .pose import Poses
 from .pose_variance import without_pose
 from .regression import Regression
-from .space import bounding_box, flow_basis, knot_level, pyramid
+from .space import bounding_box, coverage, flow_basis, knot_level, pyramid
 from .sweeping import hessians_of, register_all
 
 FEWEST = 6
@@ -174,15 +174,11 @@ def measured_knots(dataset: Dataset, reference: Tensor, basis: Basis) -> tuple[B
 
 def availability(dataset: Dataset, basis: Basis) -> Tensor | float:
     """Factors `[n, 1, *knots]` under which each knot has the variance of the subjects who have data there."""
-    stack = dataset.images
-    if not any(stack.partial):
+    if (present := coverage(dataset.images, basis)) is None:
         return 1.0
-    present = torch.cat(
-        [knot_level(basis).reduce((~stack.raw(batch).isnan()).to(stack.like)) for batch in stack.batches()]
-    )
     shares = (present / present.amax(0).clamp_min(1e-3)).mul_(4).clamp_(0, 1).clamp_min_(1e-3)
     counts = shares.square().sum(0)
-    return torch.where(counts >= LEAST_IMAGES, shares * (len(stack) / counts).sqrt(), 1.0)[:, None]
+    return torch.where(counts >= LEAST_IMAGES, shares * (len(present) / counts).sqrt(), 1.0)[:, None]
 
 
 def posterior_draws(state: Groupwise) -> Float[Tensor, "draws size"]:
@@ -202,8 +198,8 @@ def sd_limits(variance: Tensor, hidden: Tensor, counts: Tensor, measured: Tensor
     is hidden, since what the posterior leaves open, noise can move.
     """
     dim, most = variance.dim(), int(counts.max())
-    draws = dim * (torch.arange(most + 1).double() - 1).clamp_min(1).numpy()[:, None]
-    factors = variance.new_tensor(draws / chdtri(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]))[counts.long().clamp_min(0)]
+    draws = dim * (torch.arange(most + 1).double() - 1).clamp_min(1).numpy()
+    factors = variance.new_tensor(variance_factors(draws))[counts.long().clamp_min(0)]
     seen = (variance - hidden).clamp_min(0)
     low = (seen * factors[..., 0] - DOUBT * hidden).clamp_min(0)
     limits = torch.stack([low, seen * factors[..., 1] + DOUBT * (variance - seen)], -1).sqrt()

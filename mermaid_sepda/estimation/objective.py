@@ -38,6 +38,8 @@ COARSEST = 32
 """Cells along the longest side, as in `register`."""
 FALLING = 0.75
 """A residual variance that falls to this share may fall further. At a half, some drifts of five voxels were lost."""
+LEAST_SCATTER = 0.01
+"""In voxels, of the subjects about their drift: what interpolation alone leaves."""
 STIFFEST, POWER_STEPS = 5.0, 4
 """The largest curvature under a drift of a few voxels, and the steps of power iteration that find it well enough."""
 
@@ -188,6 +190,12 @@ class MeanChange(DriftObjective):
     time: float
     variance: float
     chance: float
+
+    @classmethod
+    def of(cls, problem: Stiffened, fitted: Momentum, time: float, variance: float, count: int) -> Self:
+        """For `count` subjects."""
+        least = (LEAST_SCATTER * min(problem.band.grid.step)) ** 2
+        return cls(problem, fitted, time, max(variance, least), 1 / (2 * count))
 
     def __call__(self, momentum: Momentum) -> Tensor:
         return (self._misfit(momentum) - self._least) / self.variance

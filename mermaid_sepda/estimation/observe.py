@@ -135,8 +135,8 @@ def _over_time(dataset: Dataset, baselines: ImageStack, noise: Noise, length: fl
         under = drifter.flow.band.read(drifter.displacement(dataset.time), finest.level.axes)
         momentum, problem = explain(both * dataset.time, under)
         scatter = basis.vectors(state.velocities[evenly(everyone, PILOTS)], finest.transform.matrices).var(0).sum(0)
-        variance = max(float((scatter * weight).sum() / weight.sum()), (0.01 * min(grid.step)) ** 2)
-        change = MeanChange(problem, momentum, dataset.time, variance, 1 / (2 * len(everyone)))
+        variance = float((scatter * weight).sum() / weight.sum())
+        change = MeanChange.of(problem, momentum, dataset.time, variance, len(everyone))
     groups = [group.shifted(-rest[None] * group.time) for group in groups]
     return Observed(groups, state, excess, momentum, carried, region, change)
 

@@ -28,11 +28,8 @@ from .regression import Regression
 from .screening import Screening, screen
 from .space import knot_level
 from .stack import ImageStack
-from .summary import summarise
+from .summary import by_image, summarise
 from .visits import Visits
-
-LEAST_SCATTER = 0.01
-"""In voxels, of the steps about the drift: what interpolation alone leaves."""
 
 
 def fit_over_time(given: Dataset, visits: Visits) -> FittedModel:
@@ -49,24 +46,20 @@ def fit_over_time(given: Dataset, visits: Visits) -> FittedModel:
     steps = Steps(later, atlas, visits.scans, list(people.values()), poses, registered)
     timing = Timing.of([[visits.times[scan] for scan in own] for own in people.values()], atlas.reference)
     found, change = _findings(steps, timing, list(people), given.momentum)
-    fit = summarise(dataset, screening, found, list(people))
+    fit = summarise(dataset, screening, found, list(people), atlas)
 
     person = {scan: i for i, own in enumerate(people.values()) for scan in own}
     rows = [person.get(scan, len(people)) for scan in visits.rows]
-
-    def by_image(values: Tensor, stray: float) -> Tensor:
-        return torch.cat([values, torch.full_like(values[:1], stray)])[rows]
 
     reasons = {row: left_out[scan] for row, scan in enumerate(visits.rows) if scan in left_out}
     return replace(
         fit,
         count=len(rows) - len(reasons),
         left_out=reasons,
-        loadings=given.out(by_image(torch.as_tensor(fit.loadings), 0.0)),
-        atypicality=given.out(by_image(torch.as_tensor(fit.atypicality), math.inf)),
+        loadings=given.out(by_image(torch.as_tensor(fit.loadings), rows)),
+        atypicality=given.out(by_image(torch.as_tensor(fit.atypicality), rows, math.inf)),
         observed_variance=None,
         history=state.history,
-        atlas=atlas,
         registered=registered,
         change=change,
     )
@@ -100,7 +93,11 @@ def _cross_section(
 ) -> tuple[Dataset, Screening]:
     """One visit of each person. No one is a stray for looking unlike the others, which is no change."""
     grid, row = given.grid, {scan: row for row, scan in reversed(list(enumerate(visits.rows)))}
-    rows = [row.get(anchor, row[own[-1]]) for anchor, own in zip(anchors, people.values(), strict=True)]
+    # A baseline has no row of covariates, so its person's nearest follow-up lends one.
+    rows = [
+        row[min(row.keys() & own, key=lambda scan: abs(visits.times[scan] - visits.times[anchor]))]
+        for anchor, own in zip(anchors, people.values(), strict=True)
+    ]
     images: ImageStack = visits.scans.picked(anchors)
     poses = screen(Thumbnails.of(images, grid), given.motion, None).poses
     dataset = replace(
@@ -209,5 +206,4 @@ def _geodesic(dataset: Dataset, atlas: Atlas, velocity: Tensor, fields: Tensor, 
     weight = scale.level.reduce(structure_of(dataset, reference, strength=True))
     model = replace(dataset.drift_model(None), time=time)
     momentum, problem = fit_momentum(model, displacement_misfit(scale.level.axes, wanted, weight))
-    variance = max(float(fields.square().sum(1).mean()), (LEAST_SCATTER * min(dataset.grid.step)) ** 2)
-    return MeanChange(problem, momentum, time, variance, 1 / (2 * len(fields)))
+    return MeanChange.of(problem, momentum, time, float(fields.square().sum(1).mean()), len(fields))

@@ -5,10 +5,13 @@ from functools import cached_property
 from typing import Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from .covariates import Covariates
+
+LEFT_OUT = 1e-10
+"""The weight of a row that does not count, which keeps the design of full rank."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,14 @@ class Regression:
         design = ones if covariates is None else torch.cat([ones, torch.from_numpy(covariates.values).to(ones)], 1)
         return cls(design, ones[:, 0] if weights is None else (weights / weights.mean()).to(ones))
 
+    def among(self, counted: Bool[Tensor, " n"]) -> Self:
+        """In float64, of the `counted` rows. A coefficient that only the others could give has a vast variance."""
+        return type(self)(self.design.double(), self.weights.double() * torch.where(counted, 1, LEFT_OUT))
+
     @property
     def degrees(self) -> int:
         """Of freedom, in the residuals."""
-        return len(self.design) - self.design.shape[1]
+        return max(1, int((self.weights > LEFT_OUT**0.5).sum()) - self.design.shape[1])
 
     @cached_property
     def covariance(self) -> Float[Tensor, "p p"]:

@@ -156,3 +156,11 @@ def knot_level(basis: Basis) -> Level:
     axes, grid = basis.lattice(basis.knots), basis.grid
     gaps = tuple(float(x[1] - x[0]) for x in axes)
     return Level(grid, axes, gaps, tuple(gap / h / 2 for gap, h in zip(gaps, grid.step, strict=True)))
+
+
+def coverage(stack: ImageStack, basis: Basis) -> Float[Tensor, "n *knots"] | None:
+    """The share of each knot's surroundings where each subject has data; None if all have it everywhere."""
+    if not any(stack.partial):
+        return None
+    level = knot_level(basis)
+    return torch.cat([level.reduce((~stack.raw(batch).isnan()).to(stack.like)) for batch in stack.batches()])

@@ -48,7 +48,7 @@ RECORDS: dict[str, Any] = {"registered": Registered, "appearance": Appearance, "
 
 
 def to_arrays(fit: FittedModel) -> dict[str, NDArray[Any]]:
-    tree = {name: getattr(fit, name) for name in (*PLAIN, "history", "pose_sd", "mean_displacement")}
+    tree = {name: getattr(fit, name) for name in (*PLAIN, "history", "pose_sd", "mean_displacement", "present")}
     tree |= {name: _record(getattr(fit, name)) for name in RECORDS}
     tree |= {
         "grid": [fit.grid.shape, fit.grid.spacing],
@@ -89,6 +89,7 @@ def from_arrays(arrays: Arrays) -> FittedModel:
         history=tuple(tree["history"]),
         pose_sd=tuple(tree["pose_sd"]),
         mean_displacement=_tensors(tree["mean_displacement"]),
+        present=_tensors(tree.get("present")),
         atlas=atlas,
         change=tree["change"] and _restored_change(tree["change"], atlas.basis),
     )

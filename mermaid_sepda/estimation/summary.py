@@ -18,6 +18,7 @@ from .fit import FittedModel
 from .origin import levels_of
 from .pose import Thumbnails
 from .screening import Screening
+from .space import coverage
 
 MOST_MODES, MODE_VALUES = 64, 2**28
 """`modes` are at full resolution, so only this many are given, and no more than a gigabyte of them."""
@@ -27,7 +28,10 @@ TEXTURE_VOXELS = {False: 2**17, True: 2**20}
 """Of the subjects whose residuals give the texture, by whether the noise is learned: about 2% of either fit's time."""
 
 
-def summarise(dataset: Dataset, screening: Screening, found: Findings, names: list[str]) -> FittedModel:
+def summarise(
+    dataset: Dataset, screening: Screening, found: Findings, names: list[str], atlas: Atlas | None = None
+) -> FittedModel:
+    """With the `atlas` of the registrations that were found, unless another is given."""
     grid, stack, out, state = dataset.grid, dataset.images, dataset.out, found.state
     counts, like = stack.counts, stack.like
     weights, shares, loadings = principal_modes(
@@ -37,18 +41,18 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
     place = {image: row for row, image in enumerate(screening.kept)}
     rows = [place.get(screening.copies.get(i, i), len(place)) for i in range(len(screening.poses))]
 
-    def for_all(values: Tensor, stray: float = 0.0) -> Tensor:
-        return torch.cat([values, torch.full_like(values[:1], stray)])[rows]
-
-    atlas = registered = appearance = check = None
+    registered = appearance = check = None
     if state is not None and dataset.baselines is None:
         known = dataset.template is not None and dataset.momentum is not None
         thumbnails = Thumbnails.of(stack, grid, range(min(len(stack), MOST_IMAGES)))
         check = Check.of(thumbnails)
         atlas = Atlas.of(state, thumbnails, dataset.drift_model(found.momentum), centred=not known)
         poses = torch.cat([screening.poses[screening.kept], torch.eye(grid.dim + 1).to(like)[None]])[rows]
-        registered = Registered(for_all(state.velocities - atlas.centre), poses, for_all(found.excess, math.inf))
+        registered = Registered(
+            by_image(state.velocities - atlas.centre, rows), poses, by_image(found.excess, rows, math.inf)
+        )
         appearance = Appearance.of(state, min(32, max(2, TEXTURE_VOXELS[found.rank is not None] // like.numel())))
+    covered = None if atlas is None else coverage(stack, atlas.basis)
     shift, turn = (0.0, 0.0) if found.pose_sd is None else found.pose_sd.tolist()
     unmeasured = like.new_tensor([0.0, math.inf])
     return FittedModel(
@@ -67,7 +71,7 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         count=len(stack),
         mode_shares=out(shares),
         mode_weights=out(weights),
-        loadings=None if loadings is None else out(for_all(loadings)),
+        loadings=None if loadings is None else out(by_image(loadings, rows)),
         rank=found.rank,
         left_out=dict(
             sorted(({i: f"it is a copy of {names[j]}" for i, j in screening.copies.items()} | screening.strays).items())
@@ -78,17 +82,23 @@ def summarise(dataset: Dataset, screening: Screening, found: Findings, names: li
         if dataset.baselines
         else out(stack.moments()[1] * levels_of(found.template, dataset)[1] ** 2),
         explained_variance=found.explained_variance,
-        atypicality=None if found.atypicality is None else out(for_all(found.atypicality, math.inf)),
+        atypicality=None if found.atypicality is None else out(by_image(found.atypicality, rows, math.inf)),
         history=() if state is None else state.history,
         negative_log_likelihood=found.objective,
         drift_objective=found.drift_objective,
         mean_displacement=found.mean_displacement,
         atlas=atlas,
         registered=registered,
+        present=None if covered is None else covered > 0.5,
         appearance=appearance,
         check=check,
         covariates=dataset.covariates,
     )
+
+
+def by_image(values: Tensor, rows: list[int], stray: float = 0.0) -> Tensor:
+    """These `rows` of the values. The row past the last is that of the strays."""
+    return torch.cat([values, torch.full_like(values[:1], stray)])[rows]
 
 
 def principal_modes(

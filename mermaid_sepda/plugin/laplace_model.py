@@ -14,7 +14,7 @@ from ..geometry.spline_periodic import PeriodicSpline
 from ..registration.affine import moved
 from ..registration.modes import Modes, Synthesis
 from ..registration.register import Registration, register
-from .laplace_intake import image_pairs, initial_affine, mermaid_kernel
+from .laplace_adapter import image_pairs, initial_affine, mermaid_kernel
 from .laplace_settings import read_laplace
 from .sections import ROOT, record_section
 

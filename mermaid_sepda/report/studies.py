@@ -58,7 +58,8 @@ def add_effects(folder: ResultFolder, fit: FittedModel, shown: Presentation) -> 
         rows[-1]["folder"], (low, high) = f"effects/{home}", np.moveaxis(plain(effect.interval), -1, 0)
         images = {part: getattr(effect, part) for part in ("log_jacobian", "standard_error", "z_map", "p_map")}
         for part, image in (images | {"low": low, "high": high}).items():
-            write_image(folder.image(f"effects/{home}/{part}"), plain(image), geometry)
+            most = 10 * abs(np.nan_to_num(values := plain(image), posinf=0, neginf=0)).max()
+            write_image(folder.image(f"effects/{home}/{part}"), values.clip(-most, most), geometry)
         figure = plot_effect(effect, geometry, shown.through, f" {shown.per_time}" * timed)
         caption = f"{_meaning(name, fit, timed)} Red is larger. Corrected for all places, p = {effect.p_value:.2g}."
         folder.add_figure(f"effects/{home}/{home}.png", figure, caption)
