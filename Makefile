@@ -21,7 +21,9 @@ lowest:
 	$(LOWEST)/bin/pytest $(TESTS)
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.real_speed $(if $(ANTS),--ants $(ANTS))
+	$(BIN)/python -m benchmarks.real_speed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.real_pairs $(if $(SEPDA_ANTS_PYTHON),--peers)
+	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.matrix
 
 gpu: .venv/installed

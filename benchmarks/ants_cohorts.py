@@ -40,16 +40,21 @@ def _maps(template, images):
     return np.float32(maps), seconds / len(maps)
 
 
+TIMED = {
+    "196 slices of oasis1": lambda: _template(anatomy.oasis1()[0])[1],
+    "60 hippocampi": lambda: _template(anatomy.hippocampi()[0][0])[1],
+    "one slice": lambda: _maps(_image(anatomy.oasis1()[0][::2].mean(0)), anatomy.oasis1()[0][1:40:2])[1],
+}
+"""For `benchmarks.real_speed`."""
+
+
 def main(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
     images = anatomy.oasis1()[0]
     template = _template(images[::2])[0]
-    maps, each = _maps(template, images)
+    maps = _maps(template, images)[0]
     planted = _maps(template, [anatomy.enlarge(x, *anatomy.GROUP_EFFECT) for x in images[1::2]])[0]
-    times = {"seconds": _template(images)[1], "each": each}
-    np.savez(f"{folder}/oasis1.npz", template=template.numpy(), maps=maps, planted=planted, **times)
-    template, seconds = _template(anatomy.hippocampi()[0][0])
-    np.savez(f"{folder}/hippocampus.npz", template=template.numpy(), seconds=seconds)
+    np.savez(f"{folder}/oasis1.npz", template=template.numpy(), maps=maps, planted=planted)
 
 
 if __name__ == "__main__":

@@ -99,12 +99,13 @@ def _run(sender, threads, job, arguments):
         sender.send(Outcome(watch.seconds, int(kilobytes) / 2**20, note or ""))
 
 
-def command(*arguments, limit=600):
-    """Runs the `sepda` command, start-up included."""
+def command(*arguments, limit=600, folder=None):
+    """Runs the `sepda` command, start-up included. A `folder` that holds the package runs that copy."""
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
         line = [sys.executable, "-m", "mermaid_sepda", *map(str, arguments)]
-        process = subprocess.Popen(line, stdout=output, stderr=output)
+        environment = os.environ | ({"PYTHONPATH": folder} if folder else {})
+        process = subprocess.Popen(line, stdout=output, stderr=output, cwd=folder, env=environment)
         timer = threading.Timer(limit, process.kill)
         timer.start()
         _, process.returncode, usage = os.wait4(process.pid, 0)

@@ -114,9 +114,13 @@ def modes_of(timing: Timing, rows: Float[Tensor, "m values"], shares: Tensor) ->
     The modes are principal components. The leading ones are turned to the axes of the change that lasts.
     """
     white = timing.whitened(rows, shares)
-    values, vectors = (x.flip(-1) for x in torch.linalg.eigh((white @ white.T).double()))
+    few = len(white) <= white.shape[1]  # The smaller Gram matrix keeps the cost linear in many people.
+    values, vectors = (x.flip(-1) for x in torch.linalg.eigh((white @ white.T if few else white.T @ white).double()))
     kept = max(1, int((values > 1e-6 * values[0]).sum()))
-    scores = (rows @ white.T).double() @ (vectors / values.clamp_min(1e-30).sqrt())[:, :kept]
+    if few:
+        scores = (rows @ white.T).double() @ (vectors / values.clamp_min(1e-30).sqrt())[:, :kept]
+    else:
+        scores = rows.double() @ vectors[:, :kept]
     own = min(kept, MOST_OWN, len(timing.intervals) // PEOPLE_PER_MODE)
     if own > 1 and (forms := timing.quadratics(shares)) is not None:
         leading, lasting = timing.padded(scores[:, :own]), torch.tensor([1.0, 0.5, 0.0]).to(forms) * timing.sizes

@@ -4,6 +4,7 @@ A pose is a matrix from a subject's positions to its reference's. Large ones are
 registration. What is left, and what was undone, is then a random effect of the mixed model.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,6 +31,8 @@ from .template import unwarp
 
 THUMBNAIL = {2: 40, 3: 20}
 """Cells along the longest side: enough to show a brain's ventricles."""
+AT_ONCE = 256
+"""Thumbnails that are aligned together, which bounds the memory."""
 LARGE = 0.03
 """In units rms over the anatomy. The registration's coarsest level follows smaller motions by itself."""
 
@@ -109,8 +112,13 @@ class Thumbnails:
 
     def aligned(self, references: Float[Tensor, "#n *points"], motion: Motion, start: Poses | None = None) -> Poses:
         """The poses under which the images correlate best with their references."""
-        images = Images(self.level, self.level.sampled(references), self.values, self.weight)
-        return align(images, search(images) if start is None else start, motion, SquaredDifferences(), tolerance=0.1)
+        found = []
+        for rows in torch.arange(len(self)).tensor_split(math.ceil(len(self) / AT_ONCE)):
+            source = self.level.sampled(references[rows] if len(references) > 1 else references)
+            images = Images(self.level, source, self.values[rows], self.weight[rows])
+            first = search(images) if start is None else start[rows]
+            found.append(align(images, first, motion, SquaredDifferences(), tolerance=0.1))
+        return torch.cat(found)
 
 
 def centred(poses: Poses, motion: Motion) -> Poses:

@@ -55,12 +55,18 @@ def add_match(
     jacobian = plain(match.jacobian) * float(np.linalg.det(placement.linear))
     voxels = torch.from_numpy(placement.of_map(plain(match.map)))
     warped = resampled(torch.from_numpy(source.data), voxels).numpy()
-    for name, image in (("warped", warped), ("jacobian", jacobian), ("unmatched", unmatched)):
-        write_image(folder.image(name), image, geometry)
-    write_map(folder.field("displacement", geometry), plain(match.map), placement)
-    inverse = folder.field("inverse_displacement", source.geometry)
-    write_points(inverse, _inverse_points(match, placement), geometry, source.geometry)
-    write_vectors(folder.field("momentum", geometry), plain(match.momentum), geometry)
+    images = {"warped": warped, "jacobian": jacobian, "unmatched": unmatched}
+
+    def write_maps() -> None:
+        for name, image in images.items():
+            write_image(folder.image(name), image, geometry)
+        write_map(folder.field("displacement", geometry), plain(match.map), placement)
+        inverse = folder.field("inverse_displacement", source.geometry)
+        write_points(inverse, _inverse_points(match, placement), geometry, source.geometry)
+
+    # Finding the momentum takes as long as writing the rest, and neither can use a second core.
+    momentum, _ = in_order(operator.call, [(lambda: match.momentum,), (write_maps,)], 2, torch.as_tensor(match.map))
+    write_vectors(folder.field("momentum", geometry), plain(momentum), geometry)
     write_affine(folder.file("affine.mat"), _affine_part(match, placement))
     _add_figures(folder, match, warped, geometry)
 
