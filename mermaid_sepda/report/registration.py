@@ -1,5 +1,6 @@
 """A registration and its posterior as images, tables and figures. The source's own file is what gets warped."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import chdtri
 
 from ..geometry.reading import inside, resampled
+from ..parallel import in_order
 from ..plugin.image_io import Geometry, Placement, Scan, write_covariance, write_image, write_map, write_vectors
 from ..plugin.image_io.transforms import write_affine
 from ..plugin.image_io.writing import write_points
