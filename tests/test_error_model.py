@@ -54,6 +54,13 @@ def test_displacement_finer_than_the_modes_is_counted(monkeypatch):
     assert covered(sepda.posterior(match), case.truth + wobble, case.inside) < 0.5
 
 
+def test_stains_that_are_compared_as_two_contrasts_have_honest_ellipses(data):
+    case = pair_cases.sections()[3]
+    match = sepda.register(case.source, case.target, similarity="multimodal")
+    found = sepda.posterior(match).ellipses(case.where, placement_sd=pair_cases.rater_scatter())
+    assert calibration(case.misses(in_voxels(match)), found.covariances)[0] >= 0.88
+
+
 def test_the_models_own_error_is_counted_on_real_tissue(data, monkeypatch):
     case, model = pair_cases.sections()[2], laplace.model_variance
     match = sepda.register(case.source, case.target)

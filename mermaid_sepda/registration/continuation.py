@@ -97,7 +97,7 @@ def learn(stage: Stage, run: Run, rounds: int) -> Stage:
             pace /= 2
         stage = replace(stage, spectrum=solved.spectrum.towards(best, pace))
         share = SETTLED if best.tempered else LOOSELY_SETTLED
-        settled = pace * abs(change) <= share * run.tolerance**0.25 * before + 1 or rounds == COARSE_ROUNDS
+        settled = pace * abs(change) <= share * run.tolerance**0.25 * before + 1
         if run.steps_left <= 0 or (settled and gain < 2 and not stage.spectrum.pending):
             break
     return stage

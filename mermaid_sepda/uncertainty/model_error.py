@@ -22,7 +22,7 @@ from ..registration.problem import State
 from .patches import Patches
 
 ABSORBED = 4.0
-"""The multiple."""
+"""The multiple. Across contrasts much of the residual is the likelihood's own, so there it is 1."""
 LENGTH = 0.06
 """In units: the standard deviation of the Gaussian that smooths the error. It sets how errors add up in a volume."""
 CHANCE = 0.1
@@ -50,7 +50,7 @@ def model_variance(state: State, patches: Patches) -> Float[Tensor, "*patches"]:
     doubt = DOUBT / (patches.count * residual.dim()) ** 0.5
     excess = together * (together / squares.clamp_min(1e-30) - CHANCE - doubt).div_(CHANCE).clamp_(0, 1)
     pooled = POOLING * edges.mean() + 1e-30
-    multiple = 1.0 if state.problem.likelihood.across_contrasts else ABSORBED / _correlation(at, patches).square()
+    multiple = (1.0 if state.problem.likelihood.across_contrasts else ABSORBED) / _correlation(at, patches).square()
     return multiple * (excess + pooled * excess.sum() / edges.sum().clamp_min(1e-30)) / (edges + pooled)
 
 
