@@ -171,6 +171,15 @@ def test_a_shape_that_cannot_be_matched_does_not_fold(transform):
     assert usual.jacobian.min() > 0.2 and np.square(usual.warped - ring).mean() < 0.62 * (disc != ring).mean()
 
 
+@pytest.mark.parametrize("options", [{}, {"affine": False, "noise_sd": 0.2}])
+def test_masks_of_different_sizes_are_matched_by_their_outlines(options):
+    x, y = np.indices((48, 48)) - 24
+    small, large = np.hypot(x, 1.2 * y) < 11, np.hypot(x, y) < 14
+    for source, target in ((small, large), (large, small)):
+        match = sepda.register(source, target, **options)
+        assert match.converged and match.overlap(source, target)["dice"] > 0.97
+
+
 @pytest.mark.parametrize("transform", DEFORMATIONS)
 def test_gradient_matches_finite_differences(transform):
     stage = whitened_stage(transform)

@@ -18,6 +18,8 @@ SMALLER = 0.9
 """Of the other image's anatomy. Two contrasts of one head differ by 5%, and a brain is 70% of its head or less."""
 LEAST_KEPT = 0.03
 """Of the image. Less is a thin shape whose outline is all that it has, or too little for the coarsest level."""
+FLAT = 0.01
+"""Of the image's standard deviation. An interior that varies less, as a mask's does, has nothing to align."""
 RIM = 2
 """In voxels. `foreground` reaches one past an edge, and the next holds part of it."""
 
@@ -40,7 +42,8 @@ class Blank:
         if (given := getattr(pair, f"{side}_mask")) is not None:
             kept *= given
         masked = replace(pair, source_mask=kept) if excess < 1 else replace(pair, target_mask=kept)
-        return cls(masked, float(excess)) if kept.mean() > LEAST_KEPT else None
+        shows = kept.mean() > LEAST_KEPT and getattr(pair, side)[kept > 0].std() > FLAT
+        return cls(masked, float(excess)) if shows else None
 
     def remains(self, matrix: Float[Tensor, "1 d+1 d+1"]) -> bool:
         """Whether the same image still shows clearly less under this alignment, so that its size is not the cause."""

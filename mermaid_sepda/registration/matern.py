@@ -35,6 +35,7 @@ class Matern(Spectrum):
     length: float
     exponent: float
     tempered: bool = False
+    texture = 2.3
 
     @classmethod
     def bending(cls, modes: Waves, sd: float = FIRST_SD) -> Self:

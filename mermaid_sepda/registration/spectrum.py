@@ -58,6 +58,9 @@ class Spectrum(ABC):
     tempered = True
     """Whether the prior counts in full against a loss that allows for correlated residuals. If these are deformation
     that is yet to be fitted, and not noise, that would stop the fit short, so the prior is widened by as much."""
+    texture = 1.0
+    """In points along each axis: how far anatomy that no map of this prior could match correlates a residual. Only
+    longer correlation is deformation yet to be fitted, for which the solver presses on."""
 
     @abstractmethod
     def variances(self, modes: Waves) -> Floats:

@@ -111,7 +111,7 @@ class Stage:
     @property
     def worth(self) -> float:
         """What the images weigh as a whole, to compare two samples or noise levels by."""
-        return float(self.state.misfit.weights.sum())
+        return max(1e-12, float(self.state.misfit.weights.sum()))
 
     @property
     def matrix(self) -> Tensor:
@@ -157,7 +157,8 @@ class Stage:
         direction = (
             Lbfgs(precondition, MEMORY, self._secants()) if run.solver == "lbfgs" else NewtonKrylov(precondition)
         )
-        nats, steps = slack * run.tolerance * degrees, min(iterations, run.steps_left)
+        unfitted = max(1.0, self.spread / self.spectrum.texture**self.deformation.grid.dim)
+        nats, steps = slack * run.tolerance * degrees / unfitted, min(iterations, run.steps_left)
         outcome = minimise(problem, self.state, direction, nats, steps, PATIENCE, run.record)
         secants = None
         if isinstance(direction, Lbfgs) and direction.history:
