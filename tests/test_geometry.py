@@ -129,3 +129,9 @@ def test_few_or_many_preimages_are_found_under_a_strong_squeeze(count):
     back = preimages(displacement, there)
     assert (back + Spline(displacement, 2)(back.expand(2, -1, -1)) - there).abs().max() < 2e-3
     assert (back - points).abs().max() < 0.02
+
+
+def test_no_blur_between_samples_takes_the_nearest():
+    np.testing.assert_array_equal(
+        separable.gaussian_blur(4, np.array([0.3, 1.5, 9.0]), 0.0) @ np.arange(4), [0, 1.5, 3]
+    )

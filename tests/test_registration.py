@@ -255,3 +255,16 @@ def test_hands(data, spacing):
     marks = np.loadtxt(data / "fair/hands_landmarks.csv", delimiter=",", skiprows=1)
     assert np.linalg.norm(match.transform(marks[:, 6:]) - marks[:, 4:6], axis=1).mean() <= 2.0
     assert match.jacobian.min() > 0.2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_images_that_say_little_about_the_affine_part_never_give_a_mirrored_map(seed):
+    """A ramp is as well matched by its mirror image."""
+    rng, shape = np.random.default_rng(seed), (14, 20, 12)
+    ramps = np.indices(shape)[0] + 8 * ndimage.gaussian_filter(rng.normal(size=(2, *shape)), (0, 5, 5, 5))
+    try:
+        match = sepda.register(*np.float32(ramps), (1, 3, 1))
+    except sepda.ConvergenceError as error:
+        assert "mirror" in str(error) or "overlap" in str(error)
+    else:
+        assert match.jacobian.min() > 0

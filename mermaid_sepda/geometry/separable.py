@@ -179,7 +179,8 @@ def central_difference(size: int) -> Matrix:
 
 def gaussian_blur(size: int, points: NDArray[np.float64], width: float) -> Matrix:
     """Gaussian-weighted means of `size` samples around `points`; `width` is the standard deviation in samples."""
-    weights = np.exp(-((points[:, None] - np.arange(size)) ** 2) / (2 * max(width, 1e-3) ** 2))
+    squares = (points[:, None] - np.arange(size)) ** 2
+    weights = np.exp((squares.min(1, keepdims=True) - squares) / (2 * max(width, 1e-3) ** 2))  # The nearest has 1.
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..dynamics.inputs import positive
-from ..errors import InputError
+from ..errors import ConvergenceError, InputError
 from ..geometry.arrays import Array, as_image, as_tensor, same_kind
 from ..geometry.grid import Grid
 from ..geometry.kernel import GaussianKernel, Kernel
@@ -115,6 +115,8 @@ def register(
 
     stage, failure = found.stage, found.failure or checks.failure
     square = stage.deformation.matrix(stage.unknowns)
+    if not torch.linalg.det(square) > 0:
+        raise ConvergenceError("The best alignment is a mirror image: check the images' orientation, or give a start.")
     forward = moved(square, found.landed, grid.dim)
     gain, offset = _straight_line(stage.state.comparison)
     variance, area = stage.likelihood.noise

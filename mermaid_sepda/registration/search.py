@@ -69,10 +69,11 @@ def _guesses(pair: Pair) -> Tensor:
 
 
 def _best(view: View, matrices: Tensor, count: int) -> Tensor:
-    """At most `count`, no two of which have ended in one optimum."""
+    """At most `count`, no two of which have ended in one optimum. Any that have become mirror images come last."""
     dim, level = matrices.shape[-1] - 1, view.images.level
     handicap = torch.where(_far(matrices, identity(dim, matrices)), CLEARLY_BETTER, 1.0)
-    ranked = matrices[(moments_under(view, matrices).information / handicap).argsort(descending=True)]
+    scores = (moments_under(view, matrices).information / handicap).masked_fill(torch.linalg.det(matrices) <= 0, -1)
+    ranked = matrices[scores.argsort(descending=True)]
     corners = moved(ranked, mesh([x[[0, -1]] for x in level.axes], ranked), dim).flatten(1)
     same = (corners[:, None] - corners).abs().amax(2) < max(level.step)
     return ranked[~same.tril(-1).any(1)][:count]
