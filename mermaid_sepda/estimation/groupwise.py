@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -61,15 +62,19 @@ class Groupwise:
 
     def hessian(self) -> Hessian:
         """That of a typical subject, when all share one."""
+        assert self.weight is not None
+        return Hessian(self._common, self.likelihood, self.hyperprior.prior, self.weight, self.spans[:1])
+
+    @cached_property
+    def _common(self) -> Reference:
         images = self.references[None] if isinstance(self.references, Tensor) else self.typical
-        assert images is not None and self.weight is not None
-        reference = Reference(self.scale, images)
-        return Hessian(reference, self.likelihood, self.hyperprior.prior, self.weight, self.spans[:1])
+        assert images is not None
+        return Reference(self.scale, images)
 
     def compare(self, subjects: Sequence[int], unknowns: Tensor, observed: Observed) -> Comparison:
         """`subjects` at these unknowns, with their `observed` images."""
         scale, own = self.scale, self.references
-        images = Reference(scale, own[None] if isinstance(own, Tensor) else own(subjects)).images(*observed)
+        images = (self._common if isinstance(own, Tensor) else Reference(scale, own(subjects))).images(*observed)
         problem = Problem(images, scale.transform, self.likelihood, self.hyperprior.prior, shading=scale.shading)
         return problem.compare(unknowns)[1]
 

@@ -108,7 +108,13 @@ class Steps:
     @cached_property
     def _typical(self) -> Tensor:
         """A person has edges that the template has lost."""
-        return complete_images(self._warped, evenly(range(len(self._warped)), PILOT_STEPS[self.atlas.grid.dim] // 2))
+        return self._complete.raw(evenly(range(len(self._warped)), PILOT_STEPS[self.atlas.grid.dim] // 2))
+
+    @cached_property
+    def _complete(self) -> ImageStack:
+        """Each is a source twice on every level, and filling its gaps costs as much as three steps."""
+        warped = self._warped
+        return ImageStack((x for batch in warped.batches() for x in complete_images(warped, batch)), warped.name)
 
     @cached_property
     def _targets(self) -> Dataset:
@@ -116,4 +122,4 @@ class Steps:
         return replace(self.dataset, images=images, times=images.like.new_ones(len(images)))
 
     def _sources(self, steps: Sequence[int]) -> Tensor:
-        return complete_images(self._warped, [self._ends[i][0] for i in steps])
+        return self._complete.raw([self._ends[i][0] for i in steps])

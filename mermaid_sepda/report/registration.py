@@ -1,8 +1,9 @@
 """A registration and its posterior as images, tables and figures. The source's own file is what gets warped."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,11 @@ def add_match(
         inverse = folder.field("inverse_displacement", source.geometry)
         write_points(inverse, _inverse_points(match, placement), geometry, source.geometry)
 
-    # Finding the momentum takes as long as writing the rest, and neither can use a second core.
-    momentum, _ = in_order(operator.call, [(lambda: match.momentum,), (write_maps,)], 2, torch.as_tensor(match.map))
-    write_vectors(folder.field("momentum", geometry), plain(momentum), geometry)
+    def write_momentum() -> None:
+        write_vectors(folder.field("momentum", geometry), plain(match.momentum), geometry)
+
+    _side_by_side(write_momentum, write_maps, partial(_add_figures, folder, match, warped, geometry))
     write_affine(folder.file("affine.mat"), _affine_part(match, placement))
-    _add_figures(folder, match, warped, geometry)
 
     counted = inside(source.data.shape, voxels).numpy() & (True if mask is None else mask)
     before, after = (_correlation(x[counted], target[counted]) for x in (plain(match.source), warped))
@@ -84,6 +85,11 @@ def add_match(
     }
     figures = {name: getattr(match, name) for name in ("kind", "similarity", "likeness", "round_trip")}
     return findings, figures | {"unmatched": share, "correlation": after, "least_jacobian": float(jacobian.min())}
+
+
+def _side_by_side(*jobs: Callable[[], None]) -> None:
+    """Packing files and drawing figures use one core each. Only one of the jobs may draw."""
+    list(in_order(operator.call, zip(jobs), len(jobs), torch.empty(0)))
 
 
 def _correlation(one: NDArray[Any], other: NDArray[Any]) -> float:
@@ -118,17 +124,24 @@ def add_posterior(folder: ResultFolder, post: Posterior, placement: Placement, r
     geometry, linear, target = placement.common, _to_source(placement), plain(post.match.target)
     covariance = plain(post.covariance)
     sd = np.sqrt(np.tensordot(covariance, (linear.T @ linear / len(linear)).astype(covariance.dtype)))
-    write_image(folder.image("displacement_sd"), sd, geometry)
-    write_covariance(folder.image("covariance/covariance"), covariance, geometry, linear)
-    figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
-    folder.add_figure("uncertainty.png", figure, "The posterior standard deviation of the displacement along an axis.")
-    caption = "Where target points may lie in the source."
-    folder.add_figure("ellipses.png", plot_ellipses(post, geometry=geometry), caption)
-    caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
-    figure, axes = chart(top=0.35)
-    plot_spectrum(post, axes)
-    plain_ticks(axes)
-    folder.add_figure("spectrum.png", figure, caption)
+
+    def write() -> None:
+        write_image(folder.image("displacement_sd"), sd, geometry)
+        write_covariance(folder.image("covariance/covariance"), covariance, geometry, linear)
+
+    def draw() -> None:
+        figure = plot_maps({"Uncertainty of the map": sd}, geometry, f"SD ({geometry.unit})", target, region)
+        caption = "The posterior standard deviation of the displacement along an axis."
+        folder.add_figure("uncertainty.png", figure, caption)
+        caption = "Where target points may lie in the source."
+        folder.add_figure("ellipses.png", plot_ellipses(post, geometry=geometry), caption)
+        caption = "Eigenvalues of the Hessian relative to the prior. Above 1, the images say more than the prior does."
+        figure, axes = chart(top=0.35)
+        plot_spectrum(post, axes)
+        plain_ticks(axes)
+        folder.add_figure("spectrum.png", figure, caption)
+
+    _side_by_side(write, draw)
     median, largest = float(np.median(sd[region])), float(sd[region].max())
     findings = {"Displacement SD": f"median {median:.3g}, largest {largest:.3g} {geometry.unit}, over the anatomy"}
     figures = {"median_sd": median, "largest_sd": largest, "rank": len(post.eigenvalues)}
