@@ -86,7 +86,7 @@ class CohortEffects:
 
     @cached_property
     def tested(self) -> Bool[Tensor, "*grid"]:
-        """Where effects are."""
+        """Where effects are tested: the anatomy that is covered."""
         return both if (both := self.anatomy & self.covered).any() else self.covered
 
     @cached_property

@@ -22,6 +22,8 @@ TOLERANCE = {True: 0.03, False: 0.16}
 left, which is then 0.4 posterior standard deviations. A displacement's Hessian is nearly exact, so a last step takes
 it on from 0.6."""
 ITERATIONS, RELAXED_ITERATIONS, MEMORY = 25, 5, 6
+FIRST_STEP = 0.6
+"""Of a flow's Newton step. The Hessian at rest is too soft, so later steps follow the curvature that they meet."""
 FAR_OFF, STRAGGLING = 2.0, 3.0
 """Times the expected squared residual: where edges start to count as outlying, and where a subject is left behind."""
 
@@ -47,7 +49,7 @@ def solve(
     likelihood, flows = problem.likelihood, hessian.reference.scale.transform.flows
 
     def afresh() -> Lbfgs:
-        return Lbfgs(hessian.factor.solve, MEMORY, scale=0.6 if flows else None)
+        return Lbfgs(hessian.factor.solve, MEMORY, scale=FIRST_STEP if flows else None)
 
     def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
         direction.restart()

@@ -112,7 +112,7 @@ class Steps:
 
     @cached_property
     def _complete(self) -> ImageStack:
-        """Each is a source twice on every level, and filling its gaps costs as much as three steps."""
+        """With their gaps filled once, since each is a source on every level."""
         warped = self._warped
         return ImageStack((x for batch in warped.batches() for x in complete_images(warped, batch)), warped.name)
 
