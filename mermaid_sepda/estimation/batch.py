@@ -52,13 +52,15 @@ def solve(
         return Lbfgs(hessian.factor.solve, MEMORY, scale=FIRST_STEP if flows else None)
 
     def descend(on: Problem, point: Tensor, there: tuple[Warp, Comparison], iterations: int) -> Tensor:
+        # What the relaxed loss taught speeds a flow up. It would only spoil a displacement's nearly exact Hessian.
+        direction = learnt if flows else afresh()
         direction.restart()
         first, tolerance = on.state(point, *there), TOLERANCE[flows] * hessian.degrees
         outcome = minimise(on, first, direction, tolerance, iterations, redirect=direction.redirect)
         found: Tensor = outcome.at.point + outcome.step
         return found
 
-    at, direction = problem.compare(start), afresh()
+    at, learnt = problem.compare(start), afresh()
     if (excess := likelihood.excess(at[1])).clamp_min(1).mean() > FAR_OFF:
         start = descend(replace(problem, likelihood=likelihood.relaxed(excess)), start, at, RELAXED_ITERATIONS)
         at = problem.compare(start)
@@ -68,7 +70,7 @@ def solve(
     excess = likelihood.excess(comparison := problem.compare(found)[1])
     behind = excess > STRAGGLING * excess.median().clamp_min(1)
     if len(problem.images.source.coefficients) == 1 and behind.any():
-        again, few, direction = found[behind], problem.rows(behind), afresh()
+        again, few, learnt = found[behind], problem.rows(behind), afresh()
         for loss in (likelihood.relaxed(excess[behind]), likelihood):
             again = descend(replace(few, likelihood=loss), again, few.compare(again), ITERATIONS)
         found[behind] = again
