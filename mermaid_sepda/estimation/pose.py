@@ -24,7 +24,7 @@ from ..geometry.pyramid import Level
 from ..registration.affine import Motion, generators, identity, moved
 from ..registration.alignment import align, search
 from ..registration.problem import Images
-from ..registration.squared_differences import SquaredDifferences
+from ..registration.squared_differences import SquaredDifferences, covariances
 from .space import observe
 from .stack import ImageStack
 from .template import unwarp
@@ -80,12 +80,8 @@ class Thumbnails:
         return replace(self, values=values, weight=weight.clamp_max(1))
 
     def correlations(self, references: Float[Tensor, "#n *points"], within: Tensor | float = 1.0) -> Tensor:
-        weight, x, y = (self.weight * within).flatten(1), self.values.flatten(1), references.flatten(1)
-        weighted, powers = weight * x, torch.stack([y**0, y, y * y], 2).squeeze(0)
-        (n, sum_y, sum_yy), (sum_x, sum_xy, _) = ((v[:, None] @ powers)[:, 0].T for v in (weight, weighted))
-        n = n.clamp_min(1e-20)
-        xx, yy = ((a / n - (b / n) ** 2).relu() + 1e-5 for a, b in ((weighted.mul_(x).sum(1), sum_x), (sum_yy, sum_y)))
-        return (sum_xy / n - (sum_x / n) * (sum_y / n)) / (xx * yy).sqrt()
+        xx, xy, yy = covariances(self.values, references, self.weight * within)
+        return (xy / ((xx + 1e-6) * (yy + 1e-6)).sqrt()).to(references)
 
     def anatomy(self, reference: Float[Tensor, "1 *points"], eroded: int = 0) -> Bool[Tensor, "*points"]:
         """The reference's foreground, less up to `eroded` layers of it as long as a third of it is left."""

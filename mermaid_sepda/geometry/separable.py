@@ -30,6 +30,10 @@ class Banded:
 
     dense: Tensor
 
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> "Banded":
+        return cls(*tensors([matrix], torch.empty(0, dtype=dtype, device=device)))
+
     @cached_property
     def mT(self) -> "Banded":
         return Banded(self.dense.mT)
@@ -192,4 +196,4 @@ def blurred(field: Tensor, widths: Sequence[float]) -> Tensor:
 
 @lru_cache(32)
 def _blur(size: int, width: float, dtype: torch.dtype, device: torch.device) -> Banded:
-    return banded([gaussian_blur(size, np.arange(float(size)), width)], torch.empty(0, dtype=dtype, device=device))[0]
+    return Banded.of(gaussian_blur(size, np.arange(float(size)), width), dtype, device)

@@ -25,7 +25,7 @@ def _prefilter(size: int, dtype: torch.dtype, device: torch.device) -> separable
     far = 16
     padded = np.eye(size)[np.clip(np.arange(-far, size + far), 0, size - 1)]
     matrix = spline_filter1d(padded, axis=0, mode="nearest")[far - MARGIN : size + far + MARGIN]
-    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]
+    return separable.Banded.of(matrix, dtype, device)
 
 
 class Spline:

@@ -77,7 +77,14 @@ def regress(at: Comparison, whitening: Whitening | None = None) -> tuple[Tensor,
 
 def unexplained(warped: Tensor, target: Tensor, weight: Tensor) -> Float[Tensor, " n"]:
     """The share of each target's variance that no gain and offset of its warped source account for."""
-    both, weight = torch.stack([warped, target], 1).flatten(2), weight.flatten(1)[:, None]
-    both -= both @ weight.mT / weight.sum(2, keepdim=True)
-    xx, xy, _, yy = ((both * weight) @ both.mT).flatten(1).double().T
+    xx, xy, yy = covariances(warped, target, weight)
     return (1 - xy**2 / (xx * yy).clamp_min(1e-24)).clamp_min(0)
+
+
+def covariances(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted variance of each image of `x`, its covariance with that of `y`, and the variance of that."""
+    both, weight = torch.stack(torch.broadcast_tensors(x, y), 1).flatten(2), weight.flatten(1)[:, None]
+    weight = weight / weight.sum(2, keepdim=True).clamp_min(1e-20)
+    both -= both @ weight.mT
+    xx, xy, _, yy = ((both * weight) @ both.mT).flatten(1).double().T
+    return xx, xy, yy

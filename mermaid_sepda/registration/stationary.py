@@ -162,10 +162,10 @@ class Flowed(Deformed):
 @lru_cache(32)
 def _reader(size: int, shares: bytes, dtype: torch.dtype, device: torch.device) -> separable.Banded:
     matrix = separable.natural_spline(size, np.frombuffer(shares) * (size - 1))
-    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]
+    return separable.Banded.of(matrix, dtype, device)
 
 
 @lru_cache(32)
 def _slopes(size: int, gap: float, dtype: torch.dtype, device: torch.device) -> separable.Banded:
     matrix = separable.natural_spline(size, np.arange(float(size)), derivative=True) / gap
-    return separable.banded([matrix], torch.empty(0, dtype=dtype, device=device))[0]
+    return separable.Banded.of(matrix, dtype, device)
